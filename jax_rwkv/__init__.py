@@ -1,5 +1,20 @@
 """Fast RWKV kernels for JAX."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from jax_rwkv.ops.wkv7.api import wkv7, wkv7_step
 
 __all__ = ["wkv7", "wkv7_step"]
+
+# These need Flax, which the ops do not, so they are imported on first use.
+if TYPE_CHECKING:
+    from jax_rwkv import checkpoint as checkpoint
+    from jax_rwkv import models as models
+    from jax_rwkv import training as training
+else:
+
+    def __getattr__(name: str) -> object:
+        if name in ("checkpoint", "models", "training"):
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,16 @@
+"""The check that optional dependencies are installed."""
+
+import importlib.util
+
+NN_PACKAGES = ("flax", "optax", "safetensors")
+
+
+def require_nn() -> None:
+    """Raises ModuleNotFoundError, with the way out, unless the extra `nn` is installed."""
+    missing = [name for name in NN_PACKAGES if importlib.util.find_spec(name) is None]
+    if missing:
+        raise ModuleNotFoundError(
+            f"jax_rwkv's models, checkpoints and training need {', '.join(missing)}. "
+            "Install the extra `nn`: pip install 'jax-rwkv[nn]'",
+            name=missing[0],
+        )
