@@ -1,0 +1,20 @@
+"""What the file formats and the layouts exchange."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+
+class LazyTensor(NamedTuple):
+    """A tensor that is fetched when needed, so that host memory holds one at a time."""
+
+    shape: tuple[int, ...]
+    read: Callable[[], np.ndarray]
+
+
+Tensors = Mapping[str, LazyTensor]
+
+
+class BadCheckpointError(ValueError):
+    """What is wrong with a file's content. `load` adds which file."""
