@@ -1,0 +1,66 @@
+# Builds jax_rwkv._ffi. build_backend/choose_build.py decides whether an install runs this at all.
+cmake_minimum_required(VERSION 3.26)
+project(jax_rwkv LANGUAGES CXX)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
+             OPTIONAL_COMPONENTS Development.SABIModule)
+
+function(ask_python result code)
+  execute_process(COMMAND "${Python_EXECUTABLE}" -c "${code}" OUTPUT_VARIABLE answer
+                  OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  set(${result} "${answer}" PARENT_SCOPE)
+endfunction()
+
+ask_python(nanobind_ROOT "import nanobind; print(nanobind.cmake_dir())")
+find_package(nanobind CONFIG REQUIRED)
+ask_python(jaxlib_folder "import jaxlib; print(jaxlib.__path__[0])")
+
+# nvcc from NVIDIA's wheels looks for its libraries in lib64, and the wheels have only lib.
+if(CMAKE_CUDA_COMPILER)
+  cmake_path(GET CMAKE_CUDA_COMPILER PARENT_PATH cuda_bin)
+  if(EXISTS "${cuda_bin}/../lib/libcudart_static.a")
+    string(APPEND CMAKE_CUDA_FLAGS " -L${cuda_bin}/../lib")
+  endif()
+endif()
+set(CMAKE_CUDA_ARCHITECTURES 80)  # Only for CMake's test of the compiler.
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+enable_language(CUDA)
+
+set(architectures "$ENV{JAX_RWKV_CUDA_ARCHITECTURES}")
+string(REPLACE "," ";" architectures "${architectures}")
+if(NOT architectures)
+  # sm_80 code also runs on sm_86 and sm_89. The last entry adds PTX, for cards yet to come.
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
+    set(architectures 80-real 90-real 100-real 120)
+  else()
+    set(architectures 80-real 90)
+  endif()
+endif()
+foreach(architecture IN LISTS architectures)
+  if(NOT architecture MATCHES "^([0-9]+)[af]?(-real|-virtual)?$" OR CMAKE_MATCH_1 LESS 80)
+    message(FATAL_ERROR "JAX_RWKV_CUDA_ARCHITECTURES takes compute capabilities from 80 up, as in "
+                        "\"80,90\"; got \"${architecture}\".")
+  endif()
+endforeach()
+string(REPLACE ";" "," architecture_names "${architectures}")
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CUDA_STANDARD 17)
+
+# The kernels see no XLA, Python or nanobind header, which keeps them quick to compile.
+file(GLOB kernel_sources CONFIGURE_DEPENDS ffi/kernels/*/*.cu)
+add_library(kernels STATIC ${kernel_sources})
+target_include_directories(kernels PUBLIC ffi)
+target_compile_options(kernels PRIVATE --threads=0)
+set_target_properties(kernels PROPERTIES CUDA_ARCHITECTURES "${architectures}"
+                      POSITION_INDEPENDENT_CODE ON CUDA_VISIBILITY_PRESET hidden)
+
+file(GLOB handler_sources CONFIGURE_DEPENDS ffi/handlers/*.cc)
+nanobind_add_module(_ffi STABLE_ABI NB_STATIC ffi/module.cc ${handler_sources})
+target_include_directories(_ffi SYSTEM PRIVATE "${jaxlib_folder}/include"
+                           ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_compile_definitions(_ffi PRIVATE JAX_RWKV_ARCHITECTURES="${architecture_names}")
+target_link_libraries(_ffi PRIVATE kernels)
+# Our copy of the CUDA runtime must not stand in for JAX's.
+target_link_options(_ffi PRIVATE LINKER:--exclude-libs,ALL)
+install(TARGETS _ffi LIBRARY DESTINATION jax_rwkv)

@@ -1,0 +1,108 @@
+// Products of a chunk's decays over runs of tokens. docs/kernels.md explains the scheme.
+//
+// Each is the exponential of a sum of log decays, and each sum is a product with a matrix of ones,
+// so no sum is the difference of two others and a huge decay cannot swamp its neighbours.
+#pragma once
+
+#include "kernels/common/tiles.cuh"
+
+namespace jax_rwkv {
+
+// Its exponential is 0 in float32, and unlike -inf it can be multiplied by 0.
+constexpr float kLowestLogDecay = -128.0f;
+
+// A chunk is steep if its log decays sum to less than this in some channel. In other chunks it is
+// safe to divide by a decay: the quotient stays under 1e14.
+constexpr float kSteepLogDecay = -32.0f;
+
+// Which tokens s count for token t, within aligned groups of `group` tokens.
+enum Run { kUpTo, kBefore, kAfter, kFrom };
+
+template <Run kRun>
+__device__ inline bool in_run(int t, int s, int group) {
+  const bool ordered = kRun == kUpTo     ? s <= t
+                       : kRun == kBefore ? s < t
+                       : kRun == kAfter  ? s > t
+                                         : s >= t;
+  return ordered && (t ^ s) < group;
+}
+
+template <Run kRun>
+__device__ inline Fragment run_mask(int group = kFragmentSize) {
+  return mask_where([=](int t, int s) { return in_run<kRun>(t, s, group); });
+}
+
+// The pairs s <= t whose highest differing bit is `group`: neighbouring groups, so that the decay
+// from s to t is (after s, in its group) times (up to t, in its group). Group 0 is the diagonal.
+__device__ inline Fragment neighbour_mask(int group) {
+  return mask_where(
+      [=](int t, int s) { return s <= t && (t ^ s) >= group && (t ^ s) < max(2 * group, 1); });
+}
+
+__device__ inline int next_group(int group) { return max(2 * group, 1); }
+
+__device__ inline Accumulator exp(const Accumulator& x, float sign = 1.0f) {
+  constexpr float kLog2E = 1.4426950408889634f;
+  return accumulator_of([&](int i) { return ptx::exp2(x.at[i] * (sign * kLog2E)); });
+}
+__device__ inline Accumulator exp_of_negative(const Accumulator& x) { return exp(x, -1.0f); }
+
+// What the rows of a result stand for; the columns are the other.
+enum Rows { kTokenRows, kChannelRows };
+
+// The log decays of a chunk's 16 tokens in a slice of 16 channels.
+template <class W, Rows kRows>
+class LogDecays {
+ public:
+  template <class Element, int N>
+  __device__ LogDecays(Tile<Element, N>& tile, int slice) {
+    constexpr Side kSide = kRows == kTokenRows ? kRight : kLeft;
+    if constexpr (kIsBFloat16<W>) {
+      const Fragment raw = load_transposed<kSide>(tile, slice);
+      const uint32_t lowest = pack_pair<W>(kLowestLogDecay, kLowestLogDecay);
+      w_.high = fragment_of([&](int i) { return ptx::max_or_nan_bfloat16(raw.pair[i], lowest); });
+    } else {
+      Accumulator raw;
+      if constexpr (kIsFloat32<W>) {
+        raw = accumulator_of(
+            [&](int i) { return tile.at(column_of(i), kFragmentSize * slice + row_of(i)); });
+      } else {
+        raw = unpack<W>(load_transposed<kSide>(tile, slice));
+      }
+      w_ =
+          split(accumulator_of([&](int i) { return ptx::max_or_nan(raw.at[i], kLowestLogDecay); }));
+    }
+  }
+
+  template <Run kRun>
+  __device__ Accumulator sum(int group = kFragmentSize) const {
+    return sum_under(run_mask<kRun>(group));
+  }
+
+  __device__ Accumulator total() const {
+    return sum_under(mask_where([](int, int) { return true; }));
+  }
+
+ private:
+  __device__ Accumulator sum_under(const Fragment& mask) const {
+    Accumulator result{};
+    const auto add = [&](const Fragment& part) {
+      kRows == kTokenRows ? add_product(result, ones(mask), part)
+                          : add_product(result, part, ones(mask));
+    };
+    if constexpr (!kIsBFloat16<W>) add(w_.low);
+    add(w_.high);
+    return result;
+  }
+
+  SplitFragment w_;
+};
+
+// For x[channel, token], adds to each token t the sum of x over the tokens s under mask[t, s].
+__device__ inline void add_run_sums(Accumulator& sum, const Accumulator& x, const Fragment& mask) {
+  const SplitFragment parts = split(x);
+  add_product(sum, parts.low, ones(mask));
+  add_product(sum, parts.high, ones(mask));
+}
+
+}  // namespace jax_rwkv

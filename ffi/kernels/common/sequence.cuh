@@ -1,0 +1,123 @@
+// One head's sequence, chunk by chunk: which tokens count, and their copies to and from tiles.
+#pragma once
+
+#include "kernels/common/sequence.h"
+#include "kernels/common/tiles.cuh"
+
+namespace jax_rwkv {
+
+static_assert(kChunkTokens == kFragmentSize);
+
+// Sets of a chunk's tokens, a bit for each. Tokens past the sequence's end are padding.
+struct ChunkFlags {
+  __device__ bool any() const { return bits != 0; }
+  __device__ uint32_t real() const { return ~bits & 0xffff; }
+  __device__ uint32_t resets() const { return bits >> 16; }
+
+  // The tokens that read the state on entry, and those that write the state on exit.
+  __device__ uint32_t first_document() const { return real() & ~resets() & (resets() - 1); }
+  __device__ uint32_t last_document() const { return real() & (~0u << (31 - __clz(resets() | 1))); }
+
+  __device__ Fragment same_document() const {
+    const auto document = [this](int token) { return __popc(resets() & ((2u << token) - 1)); };
+    return mask_where([&](int t, int s) { return document(t) == document(s); });
+  }
+
+  uint32_t bits;
+};
+
+// A thread's share in moving one chunk between [B, T, H, N] tensors and tiles, in a block of 2 N
+// threads. A thread always moves the same pieces, so it may refill a tile that it has just drained
+// without a barrier.
+template <int N>
+struct ChunkMover {
+  static constexpr int kRowThreads = N / 8;
+  __device__ static int own_row() { return threadIdx.x / kRowThreads; }
+
+  // Padding arrives as zeros, whatever the tensor holds.
+  template <class Element>
+  __device__ void fetch(Tile<Element, N>& tile, const void* tensor) const {
+    for_pieces<Element>([&](int piece) { fetch_piece(tile, tensor, piece); });
+  }
+
+  template <class Element>
+  __device__ void fetch_piece(Tile<Element, N>& tile, const void* tensor, int piece) const {
+    ptx::copy_async(&tile.piece(row, piece), row_in<Element>(tensor) + piece, real);
+  }
+
+  template <class Element>
+  __device__ void prefetch(const Tile<Element, N>&, const void* tensor) const {
+    for_pieces<Element>([&](int piece) {
+      if (real && piece % 2 == 0) ptx::prefetch_to_l2(row_in<Element>(tensor) + piece);
+    });
+  }
+
+  // Padding leaves as zeros, whatever the tile holds.
+  template <class Element>
+  __device__ void drain(void* tensor, Tile<Element, N>& tile) const {
+    for_pieces<Element>([&](int piece) {
+      uint4 value{};
+      if (real) value = tile.piece(row, piece);
+      if (exists) const_cast<uint4*>(row_in<Element>(tensor))[piece] = value;
+    });
+  }
+
+  template <class Element>
+  __device__ const uint4* row_in(const void* tensor) const {
+    return reinterpret_cast<const uint4*>(static_cast<const Element*>(tensor) + offset);
+  }
+
+  template <class Element, class Visit>
+  __device__ static void for_pieces(Visit visit) {
+#pragma unroll
+    for (int first = 0; first < Tile<Element, N>::kRowPieces; first += kRowThreads) {
+      visit(first + threadIdx.x % kRowThreads);
+    }
+  }
+
+  int row;
+  int64_t offset;
+  bool exists, real;
+};
+
+// The sequence of the (batch row, head) that this block works on.
+template <int N>
+class HeadSequence {
+ public:
+  __device__ explicit HeadSequence(const Sequences& all)
+      : time_(all.time),
+        heads_(all.heads),
+        origin_((int64_t{blockIdx.x / all.heads} * all.time * all.heads + blockIdx.x % all.heads) *
+                N),
+        flags_(all.flags ? all.flags + int64_t{blockIdx.x} * count(kChunkTokens) : nullptr) {}
+
+  // How many stretches of `tokens` cover the sequence.
+  __device__ int count(int tokens) const { return (time_ + tokens - 1) / tokens; }
+
+  __device__ ChunkFlags flags(int chunk) const {
+    const int remaining = min(max(time_ - chunk * kChunkTokens, 0), kChunkTokens);
+    const uint32_t given = flags_ && remaining > 0 ? __ldg(flags_ + chunk) : 0;
+    return {given | (0xffffu << remaining & 0xffffu)};
+  }
+
+  __device__ ChunkMover<N> mover(int chunk, uint32_t real_tokens,
+                                 int row = ChunkMover<N>::own_row()) const {
+    const int token = chunk * kChunkTokens + row;
+    return {row, origin_ + int64_t{min(token, time_ - 1)} * heads_ * N, token < time_,
+            (real_tokens >> row & 1) != 0};
+  }
+  __device__ ChunkMover<N> mover(int chunk) const { return mover(chunk, flags(chunk).real()); }
+
+ private:
+  int time_, heads_;
+  int64_t origin_;
+  const uint32_t* flags_;
+};
+
+// This block's part of a [batch, heads, size] array, which may be null.
+template <class Element>
+__device__ inline Element* of_this_head(Element* array, int64_t size) {
+  return array ? array + blockIdx.x * size : nullptr;
+}
+
+}  // namespace jax_rwkv

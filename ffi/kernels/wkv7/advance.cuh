@@ -1,0 +1,97 @@
+// The serial part of a chunk, for one warp's 16 values. Values do not interact, so it has no
+// barrier.
+//
+// The state's gradient obeys the same recurrence with time reversed, readers and writers swapped
+// and the pairings transposed:
+//
+//   forward:   U = X (A S + Lak V)          Y = R S + Mrb U + Mrk V          S = d S + B^T U + K^T
+//   V backward:  Z = X^T (B G + Mrb^T dY)    dV = K G + Lak^T Z + Mrk^T dY     G = d G + A^T Z +
+//   R^T dY
+#pragma once
+
+#include "kernels/wkv7/chunk.cuh"
+
+namespace jax_rwkv::wkv7 {
+
+// The warp's rows of S^T or G^T: [value, key].
+template <int N>
+struct ValueRows {
+  __device__ void read(const float* state) {
+    for_elements([&](float& x, int offset) { x = state ? state[offset] : 0.0f; });
+  }
+  __device__ void write(float* state) {
+    for_elements([&](float& x, int offset) { state[offset] = x; });
+  }
+
+  template <class Visit>
+  __device__ void for_elements(Visit visit) {
+#pragma unroll
+    for (int slice = 0; slice < kSlices<N>; ++slice) {
+#pragma unroll
+      for (int i = 0; i < kLaneElements; ++i) {
+        const int key = kFragmentSize * slice + column_of(i);
+        visit(at[slice].at[i], key * N + kFragmentSize * warp_index() + row_of(i));
+      }
+    }
+  }
+
+  Accumulator at[kSlices<N>];
+};
+
+// U^T and Y^T, or Z^T and dV^T: [value, token].
+struct Advanced {
+  Fragment solved;
+  Accumulator output;
+};
+
+enum Direction { kForward, kBackward };
+
+// `input` is V or dY.
+template <Direction kDirection, int N>
+__device__ inline Advanced advance(ValueRows<N>& state, Keyed<HalfTile<N>>& keyed,
+                                   Prepared<N>& prepared, HalfTile<N>& input) {
+  constexpr bool kBack = kDirection == kBackward;
+  const auto pairing = [&](Pairing which) { return load<kRight, kBack>(prepared.pairings, which); };
+  const ChunkFlags flags = prepared.flags;
+
+  Accumulator removed{}, output{};
+#pragma unroll
+  for (int slice = 0; slice < kSlices<N>; ++slice) {
+    const Fragment rounded = pack(state.at[slice]);
+    add_product(removed, rounded, load<kRight>(kBack ? keyed.b : keyed.a, slice));
+    add_product(output, rounded, load<kRight>(kBack ? keyed.k : keyed.r, slice));
+  }
+  Fragment given = load_transposed<kLeft>(input, warp_index());
+  if (flags.any()) {
+    const uint32_t readers = kBack ? flags.last_document() : flags.first_document();
+    removed = keep_columns(removed, readers);
+    output = keep_columns(output, readers);
+    // A NaN state shows in its own document's output, and must not reach the next one's.
+    if (flags.resets()) removed = keep_finite(removed);
+  }
+  add_product(removed, given, pairing(kBack ? kRB : kAK));
+  add_product(output, given, pairing(kRK));
+  const Fragment solved = pack(product(pack(removed), pairing(kAB)));
+  add_product(output, solved, pairing(kBack ? kAK : kRB));
+
+  Fragment carried = solved;
+  if (flags.resets()) {
+    const Fragment writers = column_mask(kBack ? flags.first_document() : flags.last_document());
+    carried = carried & writers;
+    given = given & writers;
+    state = {};
+  }
+#pragma unroll
+  for (int slice = 0; slice < kSlices<N>; ++slice) {
+    const float* decay = prepared.decay + kFragmentSize * slice;
+    const float2 near = *reinterpret_cast<const float2*>(decay + column_of(0));
+    const float2 far = *reinterpret_cast<const float2*>(decay + column_of(4));
+    Accumulator& sum = state.at[slice];
+    sum = sum * Accumulator{{near.x, near.y, near.x, near.y, far.x, far.y, far.x, far.y}};
+    add_product(sum, given, load_transposed<kRight>(kBack ? keyed.r : keyed.k, slice));
+    add_product(sum, carried, load_transposed<kRight>(kBack ? keyed.a : keyed.b, slice));
+  }
+  return {solved, output};
+}
+
+}  // namespace jax_rwkv::wkv7

@@ -1,0 +1,119 @@
+// The gradients of r, a, b, k and the log decay, for one warp's 16 keys. Keys do not interact here.
+// All matrices are [key, token].
+#pragma once
+
+#include "kernels/wkv7/prepare.cuh"
+
+namespace jax_rwkv::wkv7 {
+
+// What passes through the states at the chunk's two ends.
+struct BoundaryTerms {
+  Keyed<Accumulator> d;  // S dY^T, S Z^T, G U^T and G V^T: the gradients of R, A, B and K so far.
+  Accumulator through;   // G S^T, of which only the diagonal counts.
+};
+
+struct KeyGradients {
+  Keyed<Accumulator> d;
+  Accumulator dw;
+};
+
+__device__ inline void cut_at_documents(BoundaryTerms& terms, ChunkFlags flags) {
+  Keyed<Accumulator>& d = terms.d;
+  d = {keep_columns(d.r, flags.first_document()), keep_columns(d.a, flags.first_document()),
+       keep_columns(d.b, flags.last_document()), keep_columns(d.k, flags.last_document())};
+  if (flags.resets()) {
+    // The sums over tokens would carry a NaN state into the next document's gradients.
+    d.r = keep_finite(d.r);
+    d.a = keep_finite(d.a);
+    terms.through = {};
+  }
+}
+
+__device__ inline Accumulator diagonal(const Accumulator& x) {
+  return keep_where(x, [](int row, int column) { return row == column; });
+}
+
+// The backward pass of add_pairings. `d_pairing(which, transposed)` gives a pairing's gradient.
+template <class PairingGradient>
+__device__ inline void add_pairing_terms(Keyed<Accumulator>& d, const Keyed<Fragment>& x,
+                                         PairingGradient d_pairing) {
+  const std::false_type plain;
+  const std::true_type transposed;
+  add_product(d.r, x.b, d_pairing(kRB, plain));
+  add_product(d.a, x.b, d_pairing(kAB, plain));
+  add_product(d.b, x.r, d_pairing(kRB, transposed));
+  add_product(d.k, x.r, d_pairing(kRK, transposed));
+  add_product(d.r, x.k, d_pairing(kRK, plain));
+  add_product(d.a, x.k, d_pairing(kAK, plain));
+  add_product(d.b, x.a, d_pairing(kAB, transposed));
+  add_product(d.k, x.a, d_pairing(kAK, transposed));
+}
+
+// R B^T is the pairing times the chunk's decay, so the boundary terms are brought to that scale.
+// The log decay's gradient is a running sum in which pairs enter at their reader and leave at their
+// writer. Both ends use the same rounded operands, so they cancel to float32 accuracy.
+template <class W>
+__device__ inline KeyGradients mild_gradients(const BoundaryTerms& terms, const Keyed<Fragment>& x,
+                                              const LogDecays<W, kChannelRows>& w,
+                                              Pairings& d_pairings, const PerRow& decay,
+                                              ChunkFlags flags) {
+  const PerRow growth{{ptx::reciprocal(decay.at[0]), ptx::reciprocal(decay.at[1])}};
+  const Accumulator b = unpack(x.b), k = unpack(x.k);
+  Accumulator dw = row_sums(b * terms.d.b + k * terms.d.k + diagonal(terms.through) * decay);
+  Fragment later = run_mask<kFrom>();
+  if (flags.resets()) {
+    dw = keep_columns(dw, flags.last_document());
+    later = later & flags.same_document();
+  }
+
+  Keyed<Accumulator> d{terms.d.r * decay, terms.d.a * decay, terms.d.b * decay, terms.d.k * decay};
+  add_pairing_terms(d, x, [&](Pairing which, auto transposed) {
+    return load<kRight, decltype(transposed)::value>(d_pairings, which);
+  });
+  const Accumulator read_by_a = unpack(x.a) * d.a;
+  Accumulator running = Accumulator{} - read_by_a;
+  add_run_sums(running, read_by_a + unpack(x.r) * d.r - b * d.b - k * d.k, later);
+
+  const Accumulator for_writers = exp_of_negative(w.template sum<kUpTo>());
+  return {{d.r * exp_of_negative(w.template sum<kAfter>()),
+           d.a * exp_of_negative(w.template sum<kFrom>()), d.b * for_writers, d.k * for_writers},
+          dw + running * growth};
+}
+
+// The backward pass of GroupDecays::applied_to, from the gradients `d` of its results `x`.
+__device__ inline void add_group_terms(KeyGradients& sum, const Keyed<Accumulator>& d,
+                                       const Keyed<Fragment>& x, const GroupDecays& decays,
+                                       int group) {
+  sum.d = {sum.d.r + d.r * decays.r, sum.d.a + d.a * decays.a, sum.d.b + d.b * decays.writers,
+           sum.d.k + d.k * decays.writers};
+  add_run_sums(sum.dw, unpack(x.r) * d.r, run_mask<kFrom>(group));
+  add_run_sums(sum.dw, unpack(x.a) * d.a, run_mask<kAfter>(group));
+  add_run_sums(sum.dw, unpack(x.b) * d.b + unpack(x.k) * d.k, run_mask<kBefore>(group));
+}
+
+// The backward pass of pair_steep_chunk. Nothing cancels, so a tiny gradient is accurate too.
+template <class T, class W>
+__device__ inline KeyGradients steep_gradients(const BoundaryTerms& terms,
+                                               const Keyed<Fragment>& raw,
+                                               const LogDecays<W, kChannelRows>& w,
+                                               Pairings& d_pairings, const PerRow& decay) {
+  KeyGradients sum{{}, row_sums(diagonal(terms.through) * decay)};
+  Keyed<Accumulator> d = terms.d;
+#pragma unroll 1
+  for (int group = kChunkTokens; group >= 0; group = group ? group / 2 : -1) {
+    const GroupDecays decays(w, group);
+    const Keyed<Fragment> x = decays.applied_to<T>(raw);
+    if (group < kChunkTokens) {
+      const Fragment mask = neighbour_mask(group), mask_transposed = transpose(mask);
+      add_pairing_terms(d, x, [&](Pairing which, auto transposed) {
+        return load<kRight, decltype(transposed)::value>(d_pairings, which) &
+               (decltype(transposed)::value ? mask_transposed : mask);
+      });
+    }
+    add_group_terms(sum, d, x, decays, group);
+    d = {};
+  }
+  return sum;
+}
+
+}  // namespace jax_rwkv::wkv7

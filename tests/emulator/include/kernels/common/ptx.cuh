@@ -1,0 +1,79 @@
+// The host twin of ffi/kernels/common/ptx.cuh, from the PTX manual's fragment layouts.
+#pragma once
+
+#include <cuda_runtime.h>
+
+namespace emulator {
+
+void mma(Lane* lanes);
+void movmatrix(Lane* lanes);
+template <bool kTransposed>
+void ldmatrix(Lane* lanes);
+template <bool kTransposed>
+void stmatrix(Lane* lanes);
+
+inline uint32_t round_to_bfloat16(float x) {
+  const uint32_t bits = bit_cast<uint32_t>(x);
+  return std::isnan(x) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+inline uint32_t round_to_float16(float x) {
+  return std::isnan(x) ? 0x7fff : bit_cast<uint16_t>(static_cast<_Float16>(x));
+}
+
+inline float flush(float x) { return std::fpclassify(x) == FP_SUBNORMAL ? 0.0f : x; }
+
+}  // namespace emulator
+
+namespace jax_rwkv::ptx {
+
+inline void* dynamic_shared_memory() { return emulator::shared_memory(); }
+
+inline void mma(float* d, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  emulator::with_warp(emulator::mma, {{a[0], a[1], a[2], a[3], b0, b1}, {}, d});
+}
+
+inline uint32_t movmatrix(uint32_t pair) {
+  return *emulator::with_warp(emulator::movmatrix, {{pair}});
+}
+
+template <bool kTransposed>
+void ldmatrix(uint32_t (&pairs)[4], const void* row) {
+  const emulator::Lane lane{{}, {}, nullptr, const_cast<void*>(row)};
+  std::memcpy(pairs, emulator::with_warp(emulator::ldmatrix<kTransposed>, lane), sizeof pairs);
+}
+
+template <bool kTransposed>
+void stmatrix(void* row, const uint32_t (&pairs)[4]) {
+  emulator::with_warp(emulator::stmatrix<kTransposed>,
+                      {{pairs[0], pairs[1], pairs[2], pairs[3]}, {}, nullptr, row});
+}
+
+inline void copy_async(void* shared, const void* global, bool read) {
+  emulator::start_copy(shared, read ? global : nullptr);
+}
+inline void commit_copies() { emulator::commit_copies(); }
+template <int kPending>
+void wait_for_copies() {
+  emulator::finish_copies(kPending);
+}
+inline void prefetch_to_l2(const void*) {}
+
+inline float exp2(float x) { return emulator::flush(std::exp2(x)); }
+inline float reciprocal(float x) { return emulator::flush(1.0f / emulator::flush(x)); }
+
+inline uint32_t pack_bfloat16(float low, float high) {
+  return emulator::round_to_bfloat16(low) | emulator::round_to_bfloat16(high) << 16;
+}
+inline uint32_t pack_float16(float low, float high) {
+  return emulator::round_to_float16(low) | emulator::round_to_float16(high) << 16;
+}
+inline float widen_float16(uint16_t bits) { return emulator::bit_cast<_Float16>(bits); }
+
+inline float max_or_nan(float x, float y) { return std::isunordered(x, y) ? NAN : std::max(x, y); }
+inline uint32_t max_or_nan_bfloat16(uint32_t x, uint32_t y) {
+  return pack_bfloat16(max_or_nan(__uint_as_float(x << 16), __uint_as_float(y << 16)),
+                       max_or_nan(__uint_as_float(x >> 16 << 16), __uint_as_float(y >> 16 << 16)));
+}
+
+}  // namespace jax_rwkv::ptx
