@@ -1,6 +1,8 @@
-"""Keeps an op's operands on one sharding, in explicit mode and under `shard_map`.
+"""Keeps an op's arrays on one sharding, in explicit mode and under `shard_map`.
 
-Recurrences are independent across rows and heads, so those axes may be sharded and no others.
+Axes are named by a string with a letter each, such as "BTHN". A string shorter than the rank names
+the trailing axes; the others are batch axes. Those, B and H are independent, so only they are
+ever sharded.
 """
 
 from collections.abc import Sequence
@@ -8,39 +10,40 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+from jax.interpreters import ad
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
 
 class Placement:
-    """Where the rows and heads of a call live, read from its first activation.
+    """Where a call's rows and heads live, read from the type of one array with these `axes`."""
 
-    `axes` is a string with a letter per axis, such as "BTHN"; only B and H carry a sharding.
-    """
+    def __init__(self, aval: Any, axes: str) -> None:
+        self._aval = aval
+        self._rank = aval.ndim - len(axes)
+        spec = tuple(aval.sharding.spec)
+        self._batch_spec = spec[: self._rank]
+        self._mesh_axes = dict(zip(axes, spec[self._rank :], strict=True))
 
-    def __init__(self, op: str, axes: str, operands: Sequence[Array | None]) -> None:
-        types: list[Any] = [jax.typeof(x) for x in operands if x is not None]
-        self._sharding = types[0].sharding
-        self._explicit = bool(self._sharding.mesh.explicit_axes)
-        self._mesh_axes = dict(zip(axes, self._sharding.spec, strict=True))
-        if any(self._mesh_axes[axis] for axis in axes if axis not in "BH"):
-            raise ValueError(
-                f"{op}: of the axes [{', '.join(axes)}], only B and H may be sharded; got "
-                f"{self._sharding.spec}. Use jax.sharding.reshard to replicate the others."
-            )
-        self._varying = frozenset().union(*(t.manual_axis_type.varying for t in types))
+    def aval(self, axes: str, shape: Sequence[int], dtype: DTypeLike) -> Any:
+        """The type of an array whose trailing `axes` have this `shape`."""
+        return self._aval.update(
+            shape=(*self._aval.shape[: self._rank], *shape),
+            dtype=np.dtype(dtype),
+            weak_type=False,
+            sharding=self._sharding(axes),
+        )
 
-    def sharding(self, axes: str) -> Any:
-        """The explicit sharding for an array with these axes; None outside explicit mode."""
-        spec = PartitionSpec(*(self._mesh_axes.get(axis) for axis in axes))
-        return self._sharding.update(spec=spec) if self._explicit else None
+    def zeros(self, axes: str, shape: Sequence[int], dtype: DTypeLike) -> Array:
+        zeros: Array = ad.zeros_like_aval(self.aval(axes, shape, dtype))
+        return zeros
 
     def put(self, x: Array, axes: str) -> Array:
-        if self._explicit:
-            x = jax.sharding.reshard(x, self.sharding(axes))
-        missing = self._varying - jax.typeof(x).manual_axis_type.varying
-        return lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x
+        if self._aval.sharding.mesh.explicit_axes:
+            x = jax.sharding.reshard(x, self._sharding(axes))
+        return _vary(x, _varying(self._aval))
 
     def put_optional(self, x: Array | None, axes: str) -> Array | None:
         return None if x is None else self.put(x, axes)
@@ -48,11 +51,34 @@ class Placement:
     def broadcast(self, x: Array, axes: str, shape: tuple[int, ...]) -> Array:
         """Broadcasting here, outside any kernel, leaves the sum of the gradient to JAX."""
         if x.shape != shape:
-            shared = "".join(
-                a if m == n else "_" for a, m, n in zip(axes, x.shape, shape, strict=True)
-            )
-            x = jnp.broadcast_to(self.put(x, shared), shape, out_sharding=self.sharding(axes))
+            kept = (a if m == n else "_" for a, m, n in zip(axes, x.shape, shape, strict=True))
+            sharding = self._sharding(axes) if self._aval.sharding.mesh.explicit_axes else None
+            x = jnp.broadcast_to(self.put(x, "".join(kept)), shape, out_sharding=sharding)
         return self.put(x, axes)
 
-    def zeros(self, axes: str, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-        return self.put(jnp.zeros(shape, dtype, out_sharding=self.sharding(axes)), axes)
+    def _sharding(self, axes: str) -> Any:
+        spec = (self._mesh_axes.get(axis) for axis in axes)
+        return self._aval.sharding.update(spec=PartitionSpec(*self._batch_spec, *spec))
+
+
+def common_placement(op: str, axes: str, operands: Sequence[Array | None]) -> Placement:
+    """The first operand's sharding, varying over each manual axis that any operand varies over."""
+    arrays = [x for x in operands if x is not None]
+    varying = frozenset().union(*(_varying(jax.typeof(x)) for x in arrays))
+    aval = jax.typeof(_vary(arrays[0], varying))
+    spec = aval.sharding.spec
+    if any(mesh_axis and axis not in "BH" for axis, mesh_axis in zip(axes, spec, strict=True)):
+        raise ValueError(
+            f"{op}: of the axes [{', '.join(axes)}], only B and H may be sharded; got {spec}. "
+            "Replicate the others with jax.sharding.reshard."
+        )
+    return Placement(aval, axes)
+
+
+def _varying(aval: Any) -> frozenset[str]:
+    return frozenset(aval.manual_axis_type.varying)
+
+
+def _vary(x: Array, mesh_axes: frozenset[str]) -> Array:
+    missing = mesh_axes - _varying(jax.typeof(x))
+    return lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x

@@ -1,17 +1,18 @@
 """The public WKV-7 functions: documentation, validation and the choice of implementation."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from jax_rwkv.ops import _dispatch, _shapes
-from jax_rwkv.ops._dispatch import Implementation
-from jax_rwkv.ops._recurrence import step_in_pool
-from jax_rwkv.ops._sharding import Placement
-from jax_rwkv.ops.wkv7 import reference, xla
+from jax_rwkv.ops._dispatch import Implementation, Plan
+from jax_rwkv.ops._recurrence import or_empty
+from jax_rwkv.ops._sharding import common_placement
+from jax_rwkv.ops.wkv7 import cuda, reference, xla
 
 
 def wkv7(
@@ -52,7 +53,6 @@ def wkv7(
         `y`, [B, T, H, N] in the dtype of `r`, and the final state, [B, H, N, N].
     """
     op = "wkv7"
-    _dispatch.check(op, implementation)
     inputs = _check_inputs(op, "B, T, H, N", r, log_decay, k, v, a, b)
     batch, time, heads, size = inputs[0].shape
     if state is not None:
@@ -61,7 +61,8 @@ def wkv7(
         )
     mask = _shapes.flags(op, "mask", mask, "B, T", (batch, time), "r")
     reset = _shapes.flags(op, "reset", reset, "B, T", (batch, time), "r")
-    result: tuple[Array, Array] = _sequence(inputs, state, mask, reset, implementation)
+    plan = _dispatch.plan(op, implementation, _dispatch.head_limit(size, inputs[0].dtype))
+    result: tuple[Array, Array] = _sequence(inputs, state, mask, reset, plan)
     return result
 
 
@@ -92,7 +93,6 @@ def wkv7_step(
         `y`, [B, H, N] in the dtype of `r`, and the new state or pool.
     """
     op = "wkv7_step"
-    _dispatch.check(op, implementation)
     inputs = _check_inputs(op, "B, H, N", r, log_decay, k, v, a, b)
     batch, heads, size = inputs[0].shape
     if state is not None:
@@ -103,7 +103,8 @@ def wkv7_step(
             raise ValueError(f"{op}: with slots, state must be a pool [P, H, N, N]; got None.")
         slots = _shapes.slots(op, slots, batch, state.shape[0], "r")
     reset = _shapes.flags(op, "reset", reset, "B", (batch,), "r")
-    result: tuple[Array, Array] = _step(inputs, state, slots, reset, implementation)
+    plan = _dispatch.plan(op, implementation, _dispatch.head_limit(size, inputs[0].dtype))
+    result: tuple[Array, Array] = _step(inputs, state, slots, reset, plan)
     return result
 
 
@@ -116,34 +117,62 @@ def _check_inputs(op: str, axes: str, r: ArrayLike, w: ArrayLike, *kvab: ArrayLi
     ]
 
 
-@partial(jax.jit, static_argnames="implementation")
-def _sequence(inputs, state, mask, reset, implementation):
-    batch, time, heads, size = inputs[0].shape
-    shape = (batch, heads, size, size)
-    place = Placement("wkv7", "BTHN", [*inputs, state, mask, reset])
+@partial(jax.jit, static_argnames="plan")
+def _sequence(
+    inputs: Sequence[Array],
+    state: Array | None,
+    mask: Array | None,
+    reset: Array | None,
+    plan: Plan,
+) -> tuple[Array, Array]:
+    placement = common_placement("wkv7", "BTHN", [*inputs, state, mask, reset])
+    r, w, k, v, a, b = (placement.put(x, "BTHN") for x in inputs)
+    batch, _, heads, size = r.shape
+    if state is not None:
+        state = placement.broadcast(state, "BHNN", (batch, heads, size, size))
+    mask, reset = (placement.put_optional(x, "BT") for x in (mask, reset))
     if mask is not None and reset is not None:
-        reset = reset & mask
-    state = (
-        place.zeros("BHNN", shape, _shapes.state_dtype(inputs[0].dtype))
-        if state is None
-        else place.broadcast(state, "BHNN", shape)
-    )
-    if inputs[0].size == 0:
-        return inputs[0], state
-    run = reference.sequence if implementation == "reference" else xla.sequence
-    return run(*inputs, state, mask, reset)
+        reset &= mask
+    if r.size == 0:
+        return jnp.zeros_like(r), or_empty(state, r, "THN")
+    r = _dispatch.warn_on_gpu("wkv7", plan, r)
+    run: dict[Implementation, Callable[..., Sequence[Array]]] = {
+        "cuda": partial(cuda.sequence, required=plan.required),
+        "xla": xla.sequence,
+        "reference": reference.sequence,
+    }
+    y, state = run[plan.implementation](r, w, k, v, a, b, state, mask, reset)
+    return y, state
 
 
-@partial(jax.jit, static_argnames="implementation")
-def _step(inputs, state, slots, reset, implementation):
-    batch, heads, size = inputs[0].shape
-    shape = (batch, heads, size, size)
-    place = Placement("wkv7_step", "BHN", [*inputs, state, slots, reset])
+@partial(jax.jit, static_argnames="plan")
+def _step(
+    inputs: Sequence[Array],
+    state: Array | None,
+    slots: Array | None,
+    reset: Array | None,
+    plan: Plan,
+) -> tuple[Array, Array]:
+    placement = common_placement("wkv7_step", "BHN", [*inputs, state, slots, reset])
+    row = "B" if slots is None else "_"  # Any row may use any slot, so a pool's rows stay together.
+    r, w, k, v, a, b = (placement.put(x, f"{row}HN") for x in inputs)
+    reset = placement.put_optional(reset, row)
+    state = or_empty(state, r, "HN")
+    fallback: Callable[..., Sequence[Array]]
     if slots is None:
-        state = (
-            place.zeros("BHNN", shape, _shapes.state_dtype(inputs[0].dtype))
-            if state is None
-            else place.broadcast(state, "BHNN", shape)
+        kernel, fallback, pooling = cuda.step, reference.step, []
+        state = placement.broadcast(state, "BHNN", (*r.shape, r.shape[-1]))
+    else:
+        state = placement.put(state, "PHNN")
+        kernel, fallback, pooling = (
+            cuda.step_pooled,
+            reference.step_pooled,
+            [placement.put(slots, row)],
         )
-        return reference.step(*inputs, state, reset)
-    return step_in_pool(lambda x, s: reference.step(*x, s, reset), inputs, state, slots)
+    if r.size == 0 or state.size == 0:
+        return placement.put(jnp.zeros_like(r), "BHN"), state
+    r = _dispatch.warn_on_gpu("wkv7_step", plan, r)
+    # One token has no chunks, so "xla" is the definition.
+    run = partial(kernel, required=plan.required) if plan.implementation == "cuda" else fallback
+    y, state = run(r, w, k, v, a, b, state, reset, *pooling)
+    return placement.put(y, "BHN"), state

@@ -1,10 +1,12 @@
 """The definition of WKV-7. `w` is the log decay; any number of batch axes may lead."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_rwkv.ops._recurrence import expand, keep
+from jax_rwkv.ops._recurrence import expand, keep, or_empty, step_in_pool
 
 
 def step(
@@ -20,6 +22,26 @@ def step(
     return jnp.sum(r * state, axis=-2).astype(dtype), state
 
 
+def step_pooled(
+    r: Array,
+    w: Array,
+    k: Array,
+    v: Array,
+    a: Array,
+    b: Array,
+    pool: Array,
+    reset: Array | None,
+    slots: Array,
+) -> tuple[Array, Array]:
+    """One token: inputs [B, H, N], pool [P, H, key, value]."""
+
+    def step_rows(inputs: Sequence[Array], state: Array) -> tuple[Array, Array]:
+        r, w, k, v, a, b = inputs
+        return step(r, w, k, v, a, b, state, reset)
+
+    return step_in_pool(step_rows, (r, w, k, v, a, b), pool, slots)
+
+
 def sequence(
     r: Array,
     w: Array,
@@ -27,7 +49,7 @@ def sequence(
     v: Array,
     a: Array,
     b: Array,
-    state: Array,
+    state: Array | None,
     mask: Array | None,
     reset: Array | None,
 ) -> tuple[Array, Array]:
@@ -42,5 +64,6 @@ def sequence(
         return after if real is None else jnp.where(expand(real, state), after, state), y
 
     tokens = ([keep(mask, x) for x in (r, w, k, v, a, b)], mask, reset)
+    state = or_empty(state, r, "THN")
     state, y = lax.scan(advance, state, jax.tree.map(lambda x: jnp.moveaxis(x, time, 0), tokens))
     return keep(mask, jnp.moveaxis(y, 0, time)), state

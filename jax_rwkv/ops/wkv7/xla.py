@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_rwkv.ops._recurrence import keep
+from jax_rwkv.ops._recurrence import keep, or_empty
 
 
 class Schedule(NamedTuple):
@@ -47,7 +47,7 @@ def sequence(
     v: Array,
     a: Array,
     b: Array,
-    state: Array,
+    state: Array | None,
     mask: Array | None,
     reset: Array | None,
     schedule: Schedule | None = None,
@@ -55,6 +55,7 @@ def sequence(
     """Same arguments and results as `reference.sequence`."""
     if schedule is None:
         schedule = CPU_SCHEDULE if jax.default_backend() == "cpu" else ACCELERATOR_SCHEDULE
+    state = or_empty(state, r, "THN")
     *batch, length, heads, size = r.shape
     time = len(batch)
     chunk = min(schedule.chunk, 1 << (length - 1).bit_length())
