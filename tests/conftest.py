@@ -1,0 +1,62 @@
+"""Sets up the devices for every test: a GPU if JAX has one, and always 8 host devices."""
+
+import os
+from pathlib import Path
+
+# Several workers share one GPU, and one of them tests tensors that take most of its memory.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")
+
+import jax
+import pytest
+
+from jax_rwkv.ops import _extension
+
+jax.config.update("jax_num_cpu_devices", 8)
+
+
+def _emulator_targets():
+    import emulator  # Builds on first use, which most narrow runs never reach.
+
+    return emulator.targets()
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU, and is skipped without one")
+    config.addinivalue_line("markers", "sanitize: a few small launches, for compute-sanitizer")
+    # Beside a GPU there is no emulator, so that nothing can pass in the kernels' place.
+    if jax.default_backend() == "cpu":
+        _extension.emulator = _extension.Emulator(_emulator_targets)
+
+
+def pytest_report_header():
+    where = "the host emulator" if _extension.emulator else jax.devices()[0].device_kind
+    return f"jax {jax.__version__}; the CUDA kernels run on {where}"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture
+def kernels_by_default(monkeypatch):
+    """Makes implementation=None take the kernels: on a GPU it does so already."""
+    if _extension.emulator is not None:
+        monkeypatch.setattr(_extension.emulator, "is_default", True)
+    jax.clear_caches()  # The choice is made in lowering, which JAX caches.
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture(scope="session")
+def reference_dir():
+    """The folder of checkpoints and results from the official runtime."""
+    beside_checkout = Path(__file__).resolve().parents[2] / "shared" / "reference"
+    folder = Path(os.environ.get("JAX_RWKV_REFERENCE", beside_checkout))
+    if not folder.is_dir():
+        message = f"no reference data in {folder}; set JAX_RWKV_REFERENCE to its folder"
+        if os.environ.get("CI") == "true":
+            pytest.fail(message)
+        pytest.skip(message)
+    return folder
