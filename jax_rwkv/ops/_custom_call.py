@@ -4,7 +4,7 @@
 only leading axes for batch axes. So an array [..., T, H, N] is shown to XLA as [..., H, T, N],
 with the layout that leaves its memory as it was; on a GPU the transposes cost nothing.
 
-This is only the call: it has no derivative or vmap rule, and belongs in the functions of a `Kernel`.
+The call has no derivative or vmap rule of its own: it belongs in the functions of a `Kernel`.
 """
 
 import functools

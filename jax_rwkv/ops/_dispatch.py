@@ -10,14 +10,17 @@ from functools import partial
 from typing import Any, Literal, NamedTuple, get_args
 
 import jax
+import numpy as np
 from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+from jax.typing import DTypeLike
 
 from jax_rwkv.ops import _extension
 
 Implementation = Literal["cuda", "xla", "reference"]
 GPU_PLATFORMS = ("cuda", "rocm")
+MAX_HEAD_SIZE = 128
 
 
 class Plan(NamedTuple):
@@ -26,6 +29,15 @@ class Plan(NamedTuple):
     implementation: Implementation
     required: bool = False  # With "cuda": fail, rather than fall back, where it cannot run.
     reason: str | None = None  # With "xla": what ruled the kernel out.
+
+
+def head_limit(head_size: int, dtype: DTypeLike) -> str | None:
+    """The limit of the WKV kernels that such a call breaks, if there is one."""
+    if np.dtype(dtype) == np.float64:
+        return "the CUDA kernel takes bfloat16, float16 and float32; got float64"
+    if head_size > MAX_HEAD_SIZE:
+        return f"the CUDA kernel takes head sizes up to {MAX_HEAD_SIZE}; got {head_size}"
+    return None
 
 
 def plan(op: str, implementation: Implementation | None, limit: str | None) -> Plan:
@@ -58,9 +70,9 @@ def use_kernel(op: str, platform: str, *, required: bool) -> bool:
     return reason is None
 
 
-def default_implementation(limit: str | None = None) -> tuple[Implementation, str]:
+def default_implementation(limit: str | None) -> tuple[Implementation, str]:
     """What `implementation=None` runs on the default device, and why, for display."""
-    device = jax.config.jax_default_device or jax.local_devices()[0]
+    device = jax.default_device.value or jax.local_devices()[0]
     if isinstance(device, str):
         device = jax.local_devices(backend=device)[0]
     platform = device.platform

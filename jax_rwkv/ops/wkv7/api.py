@@ -6,7 +6,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jax_rwkv.ops import _dispatch, _shapes
 from jax_rwkv.ops._dispatch import Implementation, Plan
@@ -106,6 +106,11 @@ def wkv7_step(
     plan = _dispatch.plan(op, implementation, _dispatch.head_limit(size, inputs[0].dtype))
     result: tuple[Array, Array] = _step(inputs, state, slots, reset, plan)
     return result
+
+
+def default_implementation(head_size: int, dtype: DTypeLike) -> tuple[Implementation, str]:
+    """What `implementation=None` runs for such heads on the default device, and why."""
+    return _dispatch.default_implementation(_dispatch.head_limit(head_size, dtype))
 
 
 def _check_inputs(op: str, axes: str, r: ArrayLike, w: ArrayLike, *kvab: ArrayLike) -> list[Array]:

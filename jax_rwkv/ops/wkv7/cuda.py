@@ -1,4 +1,4 @@
-"""WKV-7 on the CUDA kernels: their limits, and the operands that their handlers take.
+"""WKV-7 on the CUDA kernels: the operands that their handlers take.
 
 A handler reads an optional operand as absent when its last axis has size 0.
 """
@@ -20,15 +20,6 @@ from jax_rwkv.ops.wkv7 import reference, xla
 HEAD_SIZES = (64, 128)  # Of the sequence kernels; smaller heads are padded with zeros.
 
 _Result = tuple[str, tuple[int, ...], DTypeLike]
-
-
-def limit(head_size: int, dtype: DTypeLike) -> str | None:
-    """The limit of the kernels that such a call breaks, if there is one."""
-    if jnp.dtype(dtype) == jnp.float64:
-        return "the CUDA kernel takes bfloat16, float16 and float32; got float64"
-    if head_size > HEAD_SIZES[-1]:
-        return f"the CUDA kernel takes head sizes up to {HEAD_SIZES[-1]}; got {head_size}"
-    return None
 
 
 def _records(r: Array) -> _Result:
