@@ -14,6 +14,7 @@ from jax_rwkv.models import RWKV, Config
 
 # The first of these found in block 0 tells the version.
 VERSION_MARKS = {"r_k": "7", "time_maa_x": "6", "ln_x.weight": "5", "time_first": "4"}
+TRANSPOSE_BAND = 64
 NEVER_USED = ("blocks.0.att.v0", "blocks.0.att.v1", "blocks.0.att.v2")
 
 
@@ -38,6 +39,15 @@ def _slots(model: RWKV) -> Iterator[_Slot]:
             shape = (1, 1, *shape)
         official_leaf = "weight" if leaf in ("kernel", "scale", "embedding") else leaf
         yield _Slot(".".join([*owner, official_leaf]), shape, leaf == "kernel", parameter)
+
+
+def _transpose(matrix: np.ndarray) -> np.ndarray:
+    """A contiguous copy. In bands that stay in cache, this is several times faster than NumPy's."""
+    result = np.empty(matrix.shape[::-1], matrix.dtype)
+    for start in range(0, len(matrix), TRANSPOSE_BAND):
+        band = slice(start, start + TRANSPOSE_BAND)
+        result[:, band] = matrix[band].T
+    return result
 
 
 def _some(names: Collection[str]) -> str:
@@ -114,7 +124,7 @@ def _read_parameter(slot: _Slot, tensor: LazyTensor) -> np.ndarray:
     stored, dtype = tensor.read(), slot.parameter.dtype
     if not jnp.issubdtype(stored.dtype, jnp.floating):
         raise BadCheckpointError(f"{slot.name} must be floating-point; got {stored.dtype}.")
-    stored = stored.T if slot.transposed else stored.reshape(slot.parameter.shape)
+    stored = _transpose(stored) if slot.transposed else stored.reshape(slot.parameter.shape)
     with np.errstate(over="ignore", invalid="ignore"):
         array = stored.astype(dtype, order="C")
         if np.isfinite(array).all():
@@ -137,7 +147,7 @@ def fill(model: RWKV, tensors: Tensors) -> None:
 
 def _fetch(slot: _Slot) -> np.ndarray:
     array = np.asarray(slot.parameter[...])
-    return array.T if slot.transposed else array.reshape(slot.shape)
+    return _transpose(array) if slot.transposed else array.reshape(slot.shape)
 
 
 def export(model: RWKV) -> Tensors:
