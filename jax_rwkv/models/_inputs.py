@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding
 
 from jax_rwkv.models.config import Config
 from jax_rwkv.nn.sequence import BlockState
@@ -27,6 +28,18 @@ def _as_array(value: Any, name: str) -> Any:
 
 def _is_known(array: Any) -> bool:
     return not isinstance(array, jax.core.Tracer) and getattr(array, "is_fully_addressable", True)
+
+
+def row_sharding(tokens: jax.Array) -> NamedSharding | None:
+    """On an explicit mesh, the sharding that splits an array's rows as those of `tokens` are."""
+    sharding = jax.typeof(tokens).sharding
+    return sharding.update(spec=sharding.spec[:1]) if sharding.mesh.explicit_axes else None
+
+
+def _broadcast_rows(array: Any, shape: tuple[int, ...], tokens: jax.Array) -> jax.Array:
+    array, sharding = jnp.broadcast_to(array, shape), row_sharding(tokens)
+    placed: jax.Array = array if sharding is None else jax.sharding.reshard(array, sharding)
+    return placed
 
 
 def _check_flags(flags: Any, name: str, shape: tuple[int, ...]) -> Any:
@@ -67,8 +80,9 @@ def check_tokens(
     reset = _check_flags(reset, "reset", tokens.shape)
     if _is_known(tokens) and _is_known(mask):
         _check_ids(np.asarray(tokens), None if mask is None else np.asarray(mask), vocab_size)
-    mask, reset = jax.tree.map(jnp.asarray, (mask, reset))
-    return jnp.asarray(tokens), mask, reset
+    ids = jnp.asarray(tokens)
+    mask, reset = jax.tree.map(lambda flags: _broadcast_rows(flags, ids.shape, ids), (mask, reset))
+    return ids, mask, reset
 
 
 def state_shapes(config: Config, batch: int) -> dict[str, tuple[int, ...]]:
@@ -79,8 +93,8 @@ def state_shapes(config: Config, batch: int) -> dict[str, tuple[int, ...]]:
     }
 
 
-def check_state(state: Any, config: Config, batch: int) -> tuple[BlockState, ...]:
-    """Returns the state with a batch of 1 broadcast."""
+def check_state(state: Any, config: Config, tokens: jax.Array) -> tuple[BlockState, ...]:
+    """Returns the state with a row for each row of `tokens`."""
     if not isinstance(state, Sequence) or not all(isinstance(s, BlockState) for s in state):
         raise TypeError(
             "RWKV: state must be None or a tuple of BlockState, as a call or empty_state returns "
@@ -99,9 +113,9 @@ def check_state(state: Any, config: Config, batch: int) -> tuple[BlockState, ...
             raise TypeError(f"RWKV: {name} must be float32; got {array.dtype}.")
         if array.shape not in (shape, (1, *shape[1:])):
             raise ValueError(f"RWKV: {name} must be {shape}, or have batch 1; got {array.shape}.")
-        return jnp.broadcast_to(array, shape)
+        return _broadcast_rows(array, shape, tokens)
 
-    shapes = state_shapes(config, batch)
+    shapes = state_shapes(config, len(tokens))
     return tuple(
         BlockState(**{field: checked(layer, field, shape) for field, shape in shapes.items()})
         for layer in range(config.num_layers)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_rwkv.models._inputs import check_state, check_tokens, state_shapes
+from jax_rwkv.models._inputs import check_state, check_tokens, row_sharding, state_shapes
 from jax_rwkv.models.config import Config
 from jax_rwkv.nn import rwkv7
 from jax_rwkv.nn.common import LayerNorm, Numerics, float_dtype, orthogonal
@@ -125,12 +125,11 @@ class RWKV(nnx.Module):
           float32 logits [B, T, vocab_size], and the state after the last token.
         """
         tokens, mask, reset = check_tokens(tokens, mask, reset, self.config.vocab_size)
-        batch, time = tokens.shape
-        state = self.empty_state(batch) if state is None else check_state(state, self.config, batch)
+        state = check_state(self.empty_state(1) if state is None else state, self.config, tokens)
 
         x = self.ln0(zero_padding(self._embed(tokens), mask))
         # For a single token, copying the parameters would cost more than using them.
-        scan = self.scan_layers and time > 1 and len(self.blocks) > 2
+        scan = self.scan_layers and tokens.shape[1] > 1 and len(self.blocks) > 2
         x, state = (self._scan_blocks if scan else self._loop_blocks)(x, state, mask, reset)
         return self.head(zero_padding(self.ln_out(x), mask)), state
 
@@ -138,7 +137,8 @@ class RWKV(nnx.Module):
         ids = tokens.astype(int)  # Wide enough to compare with the vocabulary size.
         valid = (ids >= 0) & (ids < self.config.vocab_size)
         # Left to itself, indexing would wrap a negative id to a real token.
-        return jnp.where(valid[..., None], self.emb(jnp.where(valid, ids, 0)), jnp.nan)
+        rows = self.emb(jnp.where(valid, ids, 0), out_sharding=row_sharding(tokens))
+        return jnp.where(valid[..., None], rows, jnp.nan)
 
     def _loop_blocks(
         self, x: jax.Array, state: State, mask: jax.Array | None, reset: jax.Array | None

@@ -1,0 +1,168 @@
+"""The model against logits and gradients from the official PyTorch code."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+from jax_rwkv import checkpoint
+
+MODELS = ["tiny-v7", "random-v7"]
+LOGITS_BOUND = 1e-4
+GRADIENT_BOUND = 1e-3
+
+
+def error(actual, expected):
+    actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
+    assert actual.shape == expected.shape
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+@pytest.fixture(params=["xla", "cuda"])
+def official(request, reference_dir):
+    """Gives a model, its reference tokens and their official logits."""
+
+    def load(name="random-v7", dtype=jnp.float32):
+        path = reference_dir / "checkpoints" / f"{name}.pth"
+        expected = np.load(reference_dir / f"{name}.npz")
+        model = checkpoint.load(path, dtype, implementation=request.param)
+        return model, expected["tokens"], expected["logits"]
+
+    return load
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_whole_sequence(official, name):
+    model, tokens, expected = official(name)
+    logits, _ = model(tokens[None])
+    assert logits.dtype == jnp.float32
+    assert error(logits[0], expected) <= LOGITS_BOUND
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_token_by_token(official, name):
+    model, tokens, expected = official(name)
+    state, rows = None, []
+    for token in tokens:
+        logits, state = model(token[None, None], state)
+        rows.append(logits[0, 0])
+    assert error(rows, expected) <= LOGITS_BOUND
+
+
+@pytest.mark.parametrize(("name", "scan_layers"), [("tiny-v7", True), ("random-v7", False)])
+def test_gradients(official, reference_dir, name, scan_layers):
+    model, _, _ = official(name)
+    model.scan_layers = scan_layers
+    expected = dict(np.load(reference_dir / f"{name}-grads.npz"))
+    tokens, expected_loss = expected.pop("tokens"), expected.pop("loss")
+
+    def loss_of(model):
+        logits, _ = model(tokens[None, :-1])
+        return optax.softmax_cross_entropy_with_integer_labels(logits[0], tokens[1:]).mean()
+
+    loss, gradients = nnx.jit(nnx.value_and_grad(loss_of))(model)
+    by_name = {".".join(map(str, path)): g[...] for path, g in nnx.to_flat_state(gradients)}
+    assert error(loss, expected_loss) <= LOGITS_BOUND
+    assert len(expected) >= 38
+    for parameter, gradient in expected.items():
+        assert error(by_name[parameter].ravel(), gradient.ravel()) <= GRADIENT_BOUND, parameter
+
+
+@pytest.mark.parametrize(("dtype", "bound"), [(jnp.bfloat16, 4e-2), (jnp.float16, 5e-3)])
+def test_16_bit_compute_is_within_ten_roundings(official, dtype, bound):
+    model, tokens, expected = official(dtype=dtype)
+    logits, state = model(tokens[None])
+    assert {x.dtype for x in jax.tree.leaves((logits, state))} == {np.dtype("float32")}
+    assert error(logits[0], expected) <= bound
+
+
+# Every document below is a prefix of the reference text, so the official logits are its answer.
+# Rows have one length, 40, so that the tests share their compilations.
+def layout(*rows):
+    """Rows drawn as text: `R` starts a document, `x` continues it, `.` and `!` are padding.
+
+    Returns each token's position in its document, the mask, and `reset` (also set on `!`).
+    """
+    cells = np.array([list(row.ljust(40, ".")) for row in rows])
+    mask, reset = np.isin(cells, ["R", "x"]), np.isin(cells, ["R", "!"])
+    count = mask.cumsum(axis=1) - 1
+    return count - np.maximum.accumulate(np.where(cells == "R", count, 0), axis=1), mask, reset
+
+
+PADDED = layout("", "xxx", "." * 23 + "x" * 17, "x.x!!x" + "." * 17 + "x" * 14)
+PACKED = layout("RxR", "RR" + "R".ljust(30, "x"), "R".ljust(15, "x") + "RRxx", "..Rx.!x..Rxx")
+
+
+def in_one_call(model, tokens, state, mask, reset):
+    return model(tokens, state, mask, reset)
+
+
+def in_a_layer_scan(model, tokens, state, mask, reset):
+    model.scan_layers = True
+    return model(tokens, state, mask, reset)
+
+
+def in_steps(model, tokens, state, mask, reset):
+    columns = []
+    for t in range(tokens.shape[1]):
+        logits, state = model(tokens[:, [t]], state, mask[:, [t]], reset[:, [t]])
+        columns.append(logits)
+    return np.concatenate(columns, axis=1), state
+
+
+@pytest.mark.parametrize("run", [in_one_call, in_steps])
+def test_padding_is_skipped_from_a_shared_state(official, run):
+    model, tokens, expected = official()
+    state = None
+    for token in tokens[:5]:
+        _, state = model(token[None, None], state)
+    positions, mask, reset = PADDED
+    padded = np.where(mask, tokens[5 + positions], -100)
+
+    logits, after = run(model, padded, state, mask, reset)
+    assert error(logits[mask], expected[5 + positions][mask]) <= LOGITS_BOUND
+    assert not np.any(logits[~mask])
+    for before, kept in zip(*map(jax.tree.leaves, (state, after)), strict=True):
+        np.testing.assert_array_equal(kept[0], before[0])  # Row 0 is all padding.
+    following = 5 + mask.sum(axis=1)
+    logits, _ = model(tokens[following, None], after)
+    assert error(logits[:, 0], expected[following]) <= LOGITS_BOUND
+
+
+@pytest.mark.parametrize("run", [in_one_call, in_a_layer_scan, in_steps])
+def test_packed_documents_start_clean_even_from_nan(official, run):
+    model, tokens, expected = official()
+    positions, mask, reset = PACKED
+    poisoned = jax.tree.map(
+        functools.partial(jnp.full_like, fill_value=np.nan), model.empty_state(4)
+    )
+
+    logits, after = run(model, tokens[positions], poisoned, mask, reset)
+    assert error(logits[mask], expected[positions][mask]) <= LOGITS_BOUND
+    following = positions[:, -1] + 1
+    logits, _ = model(tokens[following, None], after)
+    assert error(logits[:, 0], expected[following]) <= LOGITS_BOUND
+
+
+def test_padding_and_packing_give_the_official_gradients(official, reference_dir):
+    model, tokens, _ = official()
+    expected = np.load(reference_dir / "random-v7-grads.npz")
+    # An unrelated document, then the reference text with a gap in it; pads hold an invalid id.
+    row = np.concatenate([tokens[7:10], tokens[:20], [-1, 999], tokens[20:-1]])
+    mask = (row >= 0) & (row < 256)
+    reset = np.arange(len(row)) == 3
+    scored = np.flatnonzero(mask)[3:]
+
+    def loss_of(model):
+        logits, _ = model(row[None], mask=mask[None], reset=reset[None])
+        return optax.softmax_cross_entropy_with_integer_labels(logits[0, scored], tokens[1:]).mean()
+
+    gradients = nnx.jit(nnx.grad(loss_of))(model)
+    by_name = {".".join(map(str, path)): g[...] for path, g in nnx.to_flat_state(gradients)}
+    assert all(np.isfinite(gradient).all() for gradient in by_name.values())
+    for name in set(expected) - {"tokens", "loss"}:
+        assert error(by_name[name].ravel(), expected[name].ravel()) <= GRADIENT_BOUND, name
