@@ -46,19 +46,18 @@ struct Block {
   Context scheduler;
   const std::function<void()>* kernel;
   void* shared;
-  unsigned index, running;
 };
 
 // XLA calls handlers from several host threads.
 thread_local Block* block;
 
 [[noreturn]] void fail(const char* fault) {
-  std::fprintf(stderr, "emulator: block %u, thread %u: %s\n", block->index, block->running, fault);
+  std::fprintf(stderr, "emulator: block %u, thread %u: %s\n", blockIdx.x, threadIdx.x, fault);
   std::abort();
 }
 
 void wait(Waiting reason) {
-  Thread& thread = block->threads[block->running];
+  Thread& thread = block->threads[threadIdx.x];
   thread.waiting = reason;
   switch_context(thread.context, block->scheduler);
 }
@@ -71,7 +70,7 @@ void thread_main() {
 }
 
 [[gnu::noipa, gnu::no_sanitize_address]] void add_thread() {
-  block->running = block->threads.size();
+  threadIdx.x = block->threads.size();
   ucontext_t start;
   getcontext(&start);
   start.uc_stack.ss_sp = block->threads.emplace_back().stack.get();
@@ -84,8 +83,8 @@ void thread_main() {
 bool run_warp(unsigned first) {
   const Thread& leader = block->threads[first];
   for (;;) {
-    for (block->running = first; block->running < first + 32; ++block->running) {
-      Thread& thread = block->threads[block->running];
+    for (threadIdx.x = first; threadIdx.x < first + 32; ++threadIdx.x) {
+      Thread& thread = block->threads[threadIdx.x];
       switch_context(block->scheduler, thread.context);
       if (thread.waiting != leader.waiting || thread.instruction != leader.instruction) {
         fail("the lanes of a warp wait for different things");
@@ -100,7 +99,7 @@ void run_block(unsigned warps) {
   for (unsigned at_barrier = warps; at_barrier;) {
     at_barrier = 0;
     for (unsigned i = 0; i < warps; ++i) {
-      at_barrier += run_warp(32 * (block->index % 2 ? warps - 1 - i : i));
+      at_barrier += run_warp(32 * ((blockIdx.x + blockIdx.y) % 2 ? warps - 1 - i : i));
     }
     if (at_barrier % warps) fail("some warps left the kernel while others wait at a barrier");
   }
@@ -108,15 +107,13 @@ void run_block(unsigned warps) {
 
 }  // namespace
 
-dim3 thread_index() { return dim3(block->running); }
-dim3 block_index() { return dim3(block->index); }
 void* shared_memory() { return block->shared; }
 void sync_block() { wait(Waiting::kForBlock); }
 
 const uint32_t* with_warp(WarpInstruction instruction, const Lane& lane) {
   if (reinterpret_cast<uintptr_t>(lane.address) % 16) fail("a matrix row is misaligned");
-  Lane& own = block->lanes[block->running] = lane;
-  block->threads[block->running].instruction = instruction;
+  Lane& own = block->lanes[threadIdx.x] = lane;
+  block->threads[threadIdx.x].instruction = instruction;
   wait(Waiting::kForWarp);
   return own.out;
 }
@@ -126,13 +123,13 @@ void start_copy(void* shared, const void* global) {
     fail("an asynchronous copy is misaligned");
   }
   std::memset(shared, kPoison, 16);
-  block->threads[block->running].copies.back().push_back({shared, global});
+  block->threads[threadIdx.x].copies.back().push_back({shared, global});
 }
 
-void commit_copies() { block->threads[block->running].copies.emplace_back(); }
+void commit_copies() { block->threads[threadIdx.x].copies.emplace_back(); }
 
 void finish_copies(int pending_groups) {
-  auto& groups = block->threads[block->running].copies;
+  auto& groups = block->threads[threadIdx.x].copies;
   for (; static_cast<int>(groups.size()) > pending_groups + 1; groups.pop_front()) {
     for (const auto& [shared, global] : groups.front()) {
       global ? std::memcpy(shared, global, 16) : std::memset(shared, 0, 16);
@@ -140,18 +137,22 @@ void finish_copies(int pending_groups) {
   }
 }
 
-// An H100's shared memory, unless EMULATOR_SHARED_KIB gives a smaller card's limit for a block.
+// An H100, unless the environment describes a smaller card.
 int device_attribute(cudaDeviceAttr attribute) {
-  const char* setting = std::getenv("EMULATOR_SHARED_KIB");
-  const int block_kib = setting ? std::atoi(setting) : 227;
-  if (attribute == cudaDevAttrMultiProcessorCount) return 132;
+  const auto setting = [](const char* name, int otherwise) {
+    const char* text = std::getenv(name);
+    return text ? std::atoi(text) : otherwise;
+  };
+  if (attribute == cudaDevAttrMultiProcessorCount) return setting("EMULATOR_MULTIPROCESSORS", 132);
+  const int block_kib = setting("EMULATOR_SHARED_KIB", 227);
   return 1024 * (attribute == cudaDevAttrMaxSharedMemoryPerBlockOptin ? block_kib : block_kib + 1);
 }
 
 cudaError_t run(const cudaLaunchConfig_t& config, const std::function<void()>& kernel) {
   const unsigned threads = config.blockDim.x;
   const int shared_bytes = config.dynamicSmemBytes;
-  if (config.gridDim.x == 0 || threads == 0 || threads % 32 || threads > 1024 ||
+  if (config.gridDim.x == 0 || config.gridDim.y == 0 || config.gridDim.y > 65535 || threads == 0 ||
+      threads % 32 || threads > 1024 ||
       shared_bytes > device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)) {
     return cudaErrorInvalidValue;
   }
@@ -162,7 +163,10 @@ cudaError_t run(const cudaLaunchConfig_t& config, const std::function<void()>& k
   std::vector<uint4> shared((shared_bytes + 15) / 16);
   own.shared = shared.data();
   own.kernel = &kernel;
-  for (own.index = 0; own.index < config.gridDim.x; ++own.index) {
+  gridDim = config.gridDim;
+  blockDim = config.blockDim;
+  for (size_t index = 0; index < size_t{gridDim.x} * gridDim.y; ++index) {
+    blockIdx = dim3(index % gridDim.x, index / gridDim.x);
     std::fill_n(static_cast<char*>(own.shared), shared_bytes, kPoison);
     for (Thread& thread : own.threads) {
       thread.copies.assign(1, {});

@@ -8,6 +8,10 @@
 
 namespace jax_rwkv {
 
+struct alignas(16) Quad {
+  float at[4];
+};
+
 template <class T>
 constexpr bool kIsBFloat16 = std::is_same_v<T, BFloat16>;
 template <class T>

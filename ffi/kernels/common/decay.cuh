@@ -98,6 +98,49 @@ class LogDecays {
   SplitFragment w_;
 };
 
+// Each channel's decay over a whole chunk, in shared memory.
+template <int N>
+struct ChunkDecay {
+  // The totals of all slices, from one warp. Every row of a total is the same, so the lanes of row
+  // j keep slice j's.
+  class Totals {
+   public:
+    __device__ void keep(int slice, const Accumulator& total) {
+      if (slice == lane_index() / 4) own_ = total;
+    }
+    __device__ bool any_below(float limit) const {
+      const float lowest = fminf(fminf(own_.at[0], own_.at[1]), fminf(own_.at[4], own_.at[5]));
+      return __any_sync(kWholeWarp, lowest < limit);
+    }
+    __device__ void publish(ChunkDecay& decay) const {
+      const int slice = lane_index() / 4;
+      const Accumulator x = exp(own_);
+      if (slice < kSlices<N>) {
+        decay.pair(slice, 0) = {x.at[0], x.at[1]};
+        decay.pair(slice, 4) = {x.at[4], x.at[5]};
+      }
+    }
+
+   private:
+    Accumulator own_{};
+  };
+
+  // For a matrix whose columns, or rows, are a slice's channels.
+  __device__ Accumulator by_column(int slice) {
+    const float2 near = pair(slice, 0), far = pair(slice, 4);
+    return {{near.x, near.y, near.x, near.y, far.x, far.y, far.x, far.y}};
+  }
+  __device__ PerRow by_row(int slice) const {
+    return {{at[slice][row_of(0)], at[slice][row_of(2)]}};
+  }
+
+  __device__ float2& pair(int slice, int i) {
+    return reinterpret_cast<float2&>(at[slice][column_of(i)]);
+  }
+
+  alignas(16) float at[kSlices<N>][kFragmentSize];
+};
+
 // For x[channel, token], adds to each token t the sum of x over the tokens s under mask[t, s].
 __device__ inline void add_run_sums(Accumulator& sum, const Accumulator& x, const Fragment& mask) {
   const SplitFragment parts = split(x);

@@ -15,6 +15,10 @@ constexpr unsigned kWholeWarp = ~0u;
 __device__ inline int lane_index() { return threadIdx.x % 32; }
 __device__ inline int warp_index() { return threadIdx.x / 32; }
 
+// A head of size N has this many slices of 16 keys or values.
+template <int N>
+constexpr int kSlices = N / kFragmentSize;
+
 // Where this lane's element i lies.
 __device__ inline int row_half(int i) { return i / 2 % 2; }
 __device__ inline int row_of(int i) { return lane_index() / 4 + 8 * row_half(i); }
@@ -90,6 +94,11 @@ __device__ inline Accumulator operator*(const Accumulator& x, const Accumulator&
 }
 __device__ inline Accumulator operator*(const Accumulator& x, const PerRow& y) {
   return accumulator_of([&](int i) { return x.at[i] * y.at[row_half(i)]; });
+}
+
+template <class T>
+__device__ inline Fragment scaled(const Fragment& x, const Accumulator& factor) {
+  return pack(unpack<T>(x) * factor);
 }
 
 __device__ inline SplitFragment split(const Accumulator& x) {

@@ -3,9 +3,10 @@
 
 #include <cuda_runtime.h>
 
+#include <algorithm>
 #include <type_traits>
 
-#include "kernels/common/dtypes.h"
+#include "kernels/common/sequence.h"
 
 namespace jax_rwkv {
 
@@ -15,11 +16,13 @@ constexpr int kPortableSharedBytes = 99 * 1024;
 struct Device {
   int multiprocessors, shared_bytes_per_block, shared_bytes_per_multiprocessor;
 
-  // How many blocks fit the whole device at once, as far as shared memory decides.
-  int64_t resident_blocks(int shared_bytes) const {
-    constexpr int kReservedPerBlock = 1024;
+  // How many blocks run at once, for a kernel that takes as many registers as a thread can have.
+  int resident_blocks(int threads, int shared_bytes) const {
+    constexpr int kReservedBytes = 1024, kThreadsAtFullRegisters = 256;
     if (shared_bytes > shared_bytes_per_block) return 0;
-    return multiprocessors * (shared_bytes_per_multiprocessor / (shared_bytes + kReservedPerBlock));
+    return multiprocessors *
+           std::min(shared_bytes_per_multiprocessor / (shared_bytes + kReservedBytes),
+                    kThreadsAtFullRegisters / threads);
   }
 };
 
@@ -36,7 +39,7 @@ inline cudaError_t query(Device& result) {
 }
 
 template <class... Arguments>
-cudaError_t launch(void (*kernel)(Arguments...), int64_t blocks, int threads, int shared_bytes,
+cudaError_t launch(void (*kernel)(Arguments...), dim3 grid, int threads, int shared_bytes,
                    cudaStream_t stream, Arguments... arguments) {
   constexpr int kDefaultSharedBytes = 48 * 1024;
   if (shared_bytes > kDefaultSharedBytes) {
@@ -49,19 +52,22 @@ cudaError_t launch(void (*kernel)(Arguments...), int64_t blocks, int threads, in
     }
   }
   cudaLaunchConfig_t config{};
-  config.gridDim = dim3(static_cast<unsigned>(blocks));
+  config.gridDim = grid;
   config.blockDim = dim3(threads);
   config.dynamicSmemBytes = shared_bytes;
   config.stream = stream;
   return cudaLaunchKernelEx(&config, kernel, arguments...);
 }
 
-// A block of 2 N threads for each (row, head) of `call.sequences`.
-template <int N, int kSharedBytes, class Call>
-cudaError_t launch_per_head(void (*kernel)(Call), const Call& call, cudaStream_t stream) {
-  static_assert(kSharedBytes <= kPortableSharedBytes);
-  return launch(kernel, call.sequences.batch * call.sequences.heads, 2 * N, kSharedBytes, stream,
-                call);
+// Block x is a (row, head), and block y a segment of its sequence.
+inline dim3 head_grid(const Sequences& all, int segments = 1) {
+  return dim3(all.batch * all.heads, segments);
+}
+
+template <class Shared>
+constexpr int shared_bytes() {
+  static_assert(sizeof(Shared) <= kPortableSharedBytes);
+  return sizeof(Shared);
 }
 
 // Calls visit(T{}) for the element type T.
@@ -71,20 +77,28 @@ cudaError_t with_type(DType dtype, Visit visit) {
   return dtype == DType::kBFloat16 ? visit(BFloat16{}) : visit(Float16{});
 }
 
-// Calls visit(T{}, W{}) for 16-bit activations T and log decays W, which are T or float.
-template <class Visit>
-cudaError_t with_half_types(DType dtype, DType decay_dtype, Visit visit) {
-  const auto with_decay = [&](auto t) {
-    return decay_dtype == DType::kFloat32 ? visit(t, float{}) : visit(t, t);
-  };
-  return dtype == DType::kBFloat16 ? with_decay(BFloat16{}) : with_decay(Float16{});
-}
-
 // Calls visit with 64 or 128, as a constant: the smaller that holds `head_size`.
 template <class Visit>
 cudaError_t with_head_size(int head_size, Visit visit) {
   return head_size <= 64 ? visit(std::integral_constant<int, 64>{})
                          : visit(std::integral_constant<int, 128>{});
+}
+
+// Calls Kernels<T, W, N>::launch, for 16-bit activations T and log decays W, which are T or float.
+template <template <class, class, int> class Kernels, class Call>
+cudaError_t launch_chunked(const Call& call, cudaStream_t stream) {
+  Device device;
+  if (const cudaError_t status = query(device)) return status;
+  const Sequences& all = call.sequences;
+  const auto with_types = [&](auto t, auto w) {
+    return with_head_size(all.head_size, [&](auto n) {
+      return Kernels<decltype(t), decltype(w), decltype(n)::value>::launch(call, device, stream);
+    });
+  };
+  const auto with_decay = [&](auto t) {
+    return all.decay_dtype == DType::kFloat32 ? with_types(t, float{}) : with_types(t, t);
+  };
+  return all.dtype == DType::kBFloat16 ? with_decay(BFloat16{}) : with_decay(Float16{});
 }
 
 }  // namespace jax_rwkv

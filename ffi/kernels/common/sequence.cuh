@@ -48,7 +48,7 @@ struct ChunkMover {
   template <class Element>
   __device__ void prefetch(const Tile<Element, N>&, const void* tensor) const {
     for_pieces<Element>([&](int piece) {
-      if (real && piece % 2 == 0) ptx::prefetch_to_l2(row_in<Element>(tensor) + piece);
+      if (piece % 8 == 0) ptx::prefetch_to_l2(row_in<Element>(tensor) + piece);
     });
   }
 
@@ -56,9 +56,8 @@ struct ChunkMover {
   template <class Element>
   __device__ void drain(void* tensor, Tile<Element, N>& tile) const {
     for_pieces<Element>([&](int piece) {
-      uint4 value{};
-      if (real) value = tile.piece(row, piece);
-      if (exists) const_cast<uint4*>(row_in<Element>(tensor))[piece] = value;
+      const uint4 value = tile.piece(row, piece);
+      if (exists) const_cast<uint4*>(row_in<Element>(tensor))[piece] = real ? value : uint4{};
     });
   }
 
@@ -80,39 +79,65 @@ struct ChunkMover {
   bool exists, real;
 };
 
+enum Direction { kForward, kBackward };
+
 // The sequence of the (batch row, head) that this block works on.
 template <int N>
 class HeadSequence {
  public:
   __device__ explicit HeadSequence(const Sequences& all)
       : time_(all.time),
-        heads_(all.heads),
-        origin_((int64_t{blockIdx.x / all.heads} * all.time * all.heads + blockIdx.x % all.heads) *
-                N),
+        stride_(int64_t{all.heads} * N),
+        origin_(blockIdx.x / all.heads * stride_ * all.time + blockIdx.x % all.heads * N),
         flags_(all.flags ? all.flags + int64_t{blockIdx.x} * count(kChunkTokens) : nullptr) {}
 
   // How many stretches of `tokens` cover the sequence.
   __device__ int count(int tokens) const { return (time_ + tokens - 1) / tokens; }
 
+  __device__ int64_t offset(int token) const { return origin_ + token * stride_; }
+
   __device__ ChunkFlags flags(int chunk) const {
     const int remaining = min(max(time_ - chunk * kChunkTokens, 0), kChunkTokens);
-    const uint32_t given = flags_ && remaining > 0 ? __ldg(flags_ + chunk) : 0;
+    const uint32_t given = flags_ && chunk >= 0 && remaining > 0 ? __ldg(flags_ + chunk) : 0;
     return {given | (0xffffu << remaining & 0xffffu)};
   }
 
-  __device__ ChunkMover<N> mover(int chunk, uint32_t real_tokens,
+  __device__ ChunkMover<N> mover(int chunk, ChunkFlags flags,
                                  int row = ChunkMover<N>::own_row()) const {
     const int token = chunk * kChunkTokens + row;
-    return {row, origin_ + int64_t{min(token, time_ - 1)} * heads_ * N, token < time_,
-            (real_tokens >> row & 1) != 0};
+    return {row, offset(token), token < time_, (flags.real() >> row & 1) != 0};
   }
-  __device__ ChunkMover<N> mover(int chunk) const { return mover(chunk, flags(chunk).real()); }
 
  private:
-  int time_, heads_;
-  int64_t origin_;
+  int time_;
+  int64_t stride_, origin_;
   const uint32_t* flags_;
 };
+
+// The flags of 32 chunks from `first` on, one in each lane, so that they can be read well ahead.
+template <Direction kDirection>
+class FlagWindow {
+ public:
+  template <int N>
+  __device__ FlagWindow(const HeadSequence<N>& sequence, int first)
+      : own_(sequence.flags(kDirection == kForward ? first + lane_index() : first - lane_index())) {
+  }
+
+  __device__ ChunkFlags operator[](int steps) const {
+    return {__shfl_sync(kWholeWarp, own_.bits, steps)};
+  }
+
+ private:
+  ChunkFlags own_;
+};
+
+// The whole block asks for a stretch of global memory.
+__device__ inline void prefetch_bytes(const void* start, int bytes) {
+  constexpr int kLineBytes = 128;
+  for (int at = threadIdx.x * kLineBytes; at < bytes; at += blockDim.x * kLineBytes) {
+    ptx::prefetch_to_l2(static_cast<const char*>(start) + at);
+  }
+}
 
 // This block's part of a [batch, heads, size] array, which may be null.
 template <class Element>

@@ -9,6 +9,11 @@ namespace jax_rwkv {
 
 constexpr int kChunkTokens = 16;
 
+// The forward pass saves a state at the start of each span.
+constexpr int span_tokens(DType dtype, int head_size) {
+  return dtype == DType::kFloat32 ? kChunkTokens : 4096 / head_size;
+}
+
 // Tensors are [batch, time, heads, head_size].
 struct Sequences {
   int64_t batch;

@@ -8,10 +8,6 @@
 
 namespace jax_rwkv {
 
-struct alignas(16) Quad {
-  float at[4];
-};
-
 template <int N>
 struct StatePatch {
   static constexpr int kKeyQuads = N / 32;

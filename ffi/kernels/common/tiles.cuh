@@ -27,8 +27,8 @@ struct Tile {
 template <int N>
 using HalfTile = Tile<uint16_t, N>;
 
-// kSlices fragments as they lie in registers: a lane's pair i is word [i][lane].
-template <int kSlices>
+// kCount fragments as they lie in registers: a lane's pair i is word [i][lane].
+template <int kCount>
 struct FragmentStore {
   __device__ uint4& half_row(int slice, int row, int half) {
     return pieces[slice][kFragmentSize * half + row];
@@ -42,7 +42,7 @@ struct FragmentStore {
     }
   }
 
-  uint4 pieces[kSlices][2 * kFragmentSize];
+  uint4 pieces[kCount][2 * kFragmentSize];
 };
 
 // The side of a product that a fragment is meant for. The values are the same either way; the
@@ -99,13 +99,12 @@ __device__ inline void store_transposed(Tile<Element, N>& to, int slice, const A
 template <class T, int N>
 __device__ inline void convert_to_bfloat16(HalfTile<N>& tile) {
   if constexpr (!kIsBFloat16<T>) {
-    constexpr int kCount = N / kFragmentSize;
     Fragment* fragments = reinterpret_cast<Fragment*>(&tile) + lane_index();
-    Fragment converted[kCount];
+    Fragment converted[kSlices<N>];
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) converted[i] = pack(unpack<T>(fragments[32 * i]));
+    for (int i = 0; i < kSlices<N>; ++i) converted[i] = pack(unpack<T>(fragments[32 * i]));
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) fragments[32 * i] = converted[i];
+    for (int i = 0; i < kSlices<N>; ++i) fragments[32 * i] = converted[i];
   }
 }
 

@@ -13,43 +13,16 @@
 
 namespace jax_rwkv::wkv7 {
 
-// The warp's rows of S^T or G^T: [value, key].
-template <int N>
-struct ValueRows {
-  __device__ void read(const float* state) {
-    for_elements([&](float& x, int offset) { x = state ? state[offset] : 0.0f; });
-  }
-  __device__ void write(float* state) {
-    for_elements([&](float& x, int offset) { state[offset] = x; });
-  }
-
-  template <class Visit>
-  __device__ void for_elements(Visit visit) {
-#pragma unroll
-    for (int slice = 0; slice < kSlices<N>; ++slice) {
-#pragma unroll
-      for (int i = 0; i < kLaneElements; ++i) {
-        const int key = kFragmentSize * slice + column_of(i);
-        visit(at[slice].at[i], key * N + kFragmentSize * warp_index() + row_of(i));
-      }
-    }
-  }
-
-  Accumulator at[kSlices<N>];
-};
-
 // U^T and Y^T, or Z^T and dV^T: [value, token].
 struct Advanced {
   Fragment solved;
   Accumulator output;
 };
 
-enum Direction { kForward, kBackward };
-
-// `input` is V or dY.
+// `given` is V^T or dY^T.
 template <Direction kDirection, int N>
 __device__ inline Advanced advance(ValueRows<N>& state, Keyed<HalfTile<N>>& keyed,
-                                   Prepared<N>& prepared, HalfTile<N>& input) {
+                                   Prepared<N>& prepared, Fragment given) {
   constexpr bool kBack = kDirection == kBackward;
   const auto pairing = [&](Pairing which) { return load<kRight, kBack>(prepared.pairings, which); };
   const ChunkFlags flags = prepared.flags;
@@ -61,7 +34,6 @@ __device__ inline Advanced advance(ValueRows<N>& state, Keyed<HalfTile<N>>& keye
     add_product(removed, rounded, load<kRight>(kBack ? keyed.b : keyed.a, slice));
     add_product(output, rounded, load<kRight>(kBack ? keyed.k : keyed.r, slice));
   }
-  Fragment given = load_transposed<kLeft>(input, warp_index());
   if (flags.any()) {
     const uint32_t readers = kBack ? flags.last_document() : flags.first_document();
     removed = keep_columns(removed, readers);
@@ -83,11 +55,8 @@ __device__ inline Advanced advance(ValueRows<N>& state, Keyed<HalfTile<N>>& keye
   }
 #pragma unroll
   for (int slice = 0; slice < kSlices<N>; ++slice) {
-    const float* decay = prepared.decay + kFragmentSize * slice;
-    const float2 near = *reinterpret_cast<const float2*>(decay + column_of(0));
-    const float2 far = *reinterpret_cast<const float2*>(decay + column_of(4));
     Accumulator& sum = state.at[slice];
-    sum = sum * Accumulator{{near.x, near.y, near.x, near.y, far.x, far.y, far.x, far.y}};
+    sum = sum * prepared.decay.by_column(slice);
     add_product(sum, given, load_transposed<kRight>(kBack ? keyed.r : keyed.k, slice));
     add_product(sum, carried, load_transposed<kRight>(kBack ? keyed.a : keyed.b, slice));
   }

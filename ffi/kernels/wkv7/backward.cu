@@ -1,15 +1,15 @@
 // The chunked backward pass, for 16-bit inputs.
 //
-// Work: a block per (row, head) walks the spans from last to first. Each warp prepares one chunk,
+// Work: a block per (row, head, segment) walks the spans from last to first. Each warp prepares one
+// chunk,
 //       and rebuilds 16 keys of every chunk's entry state from the span's record. Then, for each
 //       chunk in reverse, a warp has two jobs:
 //         for 16 values, it takes the state's gradient G back through the chunk, giving Z and dV;
 //         for 16 keys, it finds the other five gradients, which are sums over all values.
 //       G and Z cross from the one to the other through shared memory.
 // Cost: bound by shared memory and latency. A slot is refilled as soon as its gradients have left.
-#include "kernels/common/launch.cuh"
-#include "kernels/wkv7/advance.cuh"
 #include "kernels/wkv7/key_gradients.cuh"
+#include "kernels/wkv7/summary.cuh"
 
 namespace jax_rwkv::wkv7 {
 namespace {
@@ -24,27 +24,12 @@ struct Slot {
   Prepared<N> prepared;         // Its pairings give way to their gradients.
 };
 
-// G crosses 64 values at a time: all of a 128 x 128 matrix would not fit every card.
-constexpr int kCrossingSlices = 4;
-
 template <class W, int N>
 struct Shared {
   Slot<W, N> slots[kSpanChunks<N>];
-  FragmentStore<kSlices<N>> z;                   // Z^T.
-  FragmentStore<kSlices<N>> g[kCrossingSlices];  // G^T: [value slice][key slice].
+  FragmentStore<kSlices<N>> z;  // Z^T.
+  Crossing<N> g;
 };
-
-// The warp's rows of a state, rounded: [key, value].
-template <int N>
-struct KeyRows {
-  Fragment at[kSlices<N>];
-};
-
-template <int N>
-__device__ inline PerRow own_decay(const Prepared<N>& prepared) {
-  const float* decay = prepared.decay + kFragmentSize * warp_index();
-  return {{decay[row_of(0)], decay[row_of(2)]}};
-}
 
 // With U saved, a key's row of the state needs no other key. `entries[0]` arrives transposed.
 template <class W, int N>
@@ -61,7 +46,7 @@ __device__ inline void rebuild_entry_states(KeyRows<N> (&entries)[kSpanChunks<N>
     Slot<W, N>& slot = shared.slots[c];
     Fragment b = load_transposed<kLeft>(slot.keyed.b, warp_index());
     Fragment k = load_transposed<kLeft>(slot.keyed.k, warp_index());
-    const PerRow decay = own_decay(slot.prepared);
+    const PerRow decay = slot.prepared.decay.by_row(warp_index());
     if (const ChunkFlags flags = slot.prepared.flags; flags.resets()) {
       b = b & column_mask(flags.last_document());
       k = k & column_mask(flags.last_document());
@@ -77,16 +62,6 @@ __device__ inline void rebuild_entry_states(KeyRows<N> (&entries)[kSpanChunks<N>
   }
 }
 
-template <class W, int N>
-__device__ inline void send_across(const ValueRows<N>& g, int first_slice, Shared<W, N>& shared) {
-  const int place = warp_index() - first_slice;
-  if (N == 64 || (place >= 0 && place < kCrossingSlices)) {
-#pragma unroll
-    for (int slice = 0; slice < kSlices<N>; ++slice)
-      store(shared.g[place], slice, pack(g.at[slice]));
-  }
-}
-
 // U and V in one slice of values: [token, value].
 struct Written {
   template <class W, int N>
@@ -98,7 +73,7 @@ struct Written {
 template <class W, int N>
 __device__ inline void add_exit_terms(BoundaryTerms& terms, const KeyRows<N>& entry, int slice,
                                       const Written& written, Shared<W, N>& shared) {
-  const Fragment g = load_transposed<kLeft>(shared.g[slice % kCrossingSlices], warp_index());
+  const Fragment g = shared.g.receive(slice);
   add_product(terms.d.b, g, written.u);
   add_product(terms.d.k, g, written.v);
   add_product(terms.through, entry.at[slice], g);
@@ -121,8 +96,10 @@ __device__ inline void sum_over_values(BoundaryTerms& terms, const KeyRows<N>& e
     if (slice >= kSlices<N> - kCrossingSlices) add_exit_terms(terms, entry, slice, written, shared);
   }
   if (warp_index() < kPairings) {
-    store(slot.prepared.pairings, pairing,
-          pack(d_pairing) & pairing_mask(pairing, slot.prepared.flags));
+    const ChunkFlags flags = slot.prepared.flags;
+    Fragment masked = pack(d_pairing) & causal_mask(pairing);
+    if (flags.resets()) masked = masked & flags.same_document();
+    store(slot.prepared.pairings, pairing, masked);
   }
 }
 
@@ -131,7 +108,7 @@ template <int N>
 __device__ inline void restore_keyed(Keyed<HalfTile<N>>& tiles, const Inputs& inputs,
                                      const HeadSequence<N>& sequence, int chunk, ChunkFlags flags) {
   const int row = lane_index() / 2, piece = 2 * warp_index() + lane_index() % 2;
-  const ChunkMover<N> mover = sequence.mover(chunk, flags.real(), row);
+  const ChunkMover<N> mover = sequence.mover(chunk, flags, row);
   mover.fetch_piece(tiles.r, inputs.r, piece);
   mover.fetch_piece(tiles.a, inputs.a, piece);
   mover.fetch_piece(tiles.b, inputs.b, piece);
@@ -148,7 +125,7 @@ __device__ inline void finish_keys(BoundaryTerms& terms, Slot<W, N>& slot, const
   Prepared<N>& prepared = slot.prepared;
   const ChunkFlags flags = prepared.flags;
   const LogDecays<W, kChannelRows> w(slot.w, warp);
-  const PerRow decay = own_decay(prepared);
+  const PerRow decay = prepared.decay.by_row(warp);
   if (flags.any()) cut_at_documents(terms, flags);
   KeyGradients result;
   if (prepared.steep) {
@@ -169,41 +146,52 @@ __device__ inline void finish_keys(BoundaryTerms& terms, Slot<W, N>& slot, const
 }
 
 template <class T, class W, int N>
-__global__ void __launch_bounds__(kThreads<N>, 1) backward_kernel(const BackwardCall call) {
+__global__ void __launch_bounds__(2 * N, 1) backward_kernel(const BackwardCall call) {
   constexpr int kChunks = kSpanChunks<N>;
   auto& shared = *static_cast<Shared<W, N>*>(ptx::dynamic_shared_memory());
   const HeadSequence<N> sequence(call.sequences);
-  const int spans = sequence.count(kChunks * kChunkTokens), warp = warp_index();
-  const Record<N>* records = of_this_head(static_cast<const Record<N>*>(call.records), spans);
+  const Segment<N> segment(sequence, blockIdx.y, gridDim.y);
+  const int first_span = segment.first / kChunks, last_span = segment.end / kChunks - 1;
+  const int warp = warp_index();
+  const Record<N>* records = of_this_head(static_cast<const Record<N>*>(call.records),
+                                          sequence.count(kChunks * kChunkTokens));
 
-  const auto fetch = [&](int span, int c) {
+  const auto fetch = [&](int span, int c, ChunkFlags flags) {
     Slot<W, N>& slot = shared.slots[c];
-    const ChunkMover<N> mover = sequence.mover(span * kChunks + c);
+    const ChunkMover<N> mover = sequence.mover(span * kChunks + c, flags);
     fetch_inputs(slot, call.inputs, mover);
     mover.fetch(slot.dy, call.dy);
     ptx::copy_async(&slot.u.pieces[warp][lane_index()],
                     &records[span].u[c].pieces[warp][lane_index()], true);
     ptx::commit_copies();
   };
-  const auto drain_and_refill = [&](int span, int c) {
-    Slot<W, N>& slot = shared.slots[c];
-    const ChunkMover<N> mover = sequence.mover(span * kChunks + c, slot.prepared.flags.real());
-    drain_gradients(call.gradients, slot, mover);
-    if (span > 0) fetch(span - 1, c);
+  // Slot 0 is refilled last and needed at once, so its data is brought near beforehand.
+  const auto prefetch = [&](int span) {
+    const ChunkMover<N> mover = sequence.mover(span * kChunks, {});
+    for_inputs(shared.slots[0], call.inputs,
+               [&](auto& tile, const void* tensor) { mover.prefetch(tile, tensor); });
+    mover.prefetch(shared.slots[0].dy, call.dy);
+    prefetch_bytes(&records[span], sizeof(SavedState<N>) + sizeof(records->u[0]));
   };
 
+  // Lane c of `flags` has chunk c of the span.
+  FlagWindow<kForward> flags(sequence, last_span * kChunks);
 #pragma unroll 1
-  for (int c = 0; c < kChunks; ++c) fetch(spans - 1, c);
+  for (int c = 0; c < kChunks; ++c) fetch(last_span, c, flags[c]);
   ValueRows<N> g;
-  g.read(of_this_head(call.d_final_state, N * N));
+  segment.read_entry(g, of_this_head(call.d_final_state, N * N), call.gradients.r);
 
-  for (int span = spans - 1; span >= 0; --span) {
-    const ChunkFlags own_flags = sequence.flags(span * kChunks + warp);
+  for (int span = last_span; span >= first_span; --span) {
+    const ChunkFlags own_flags = flags[warp];
     KeyRows<N> entries[kChunks];
-#pragma unroll
-    for (int slice = 0; slice < kSlices<N>; ++slice) {
-      entries[0].at[slice] = records[span].state[slice][warp][lane_index()];
-    }
+    entries[0] = records[span].entry.read_transposed();
+    flags = {sequence, (span - 1) * kChunks};
+    const auto drain_and_refill = [&](int c) {
+      Slot<W, N>& slot = shared.slots[c];
+      drain_gradients(call.gradients, slot,
+                      sequence.mover(span * kChunks + c, slot.prepared.flags));
+      if (span > first_span) fetch(span - 1, c, flags[c]);
+    };
     ptx::wait_for_copies<0>();
     __syncthreads();
 
@@ -222,7 +210,7 @@ __global__ void __launch_bounds__(kThreads<N>, 1) backward_kernel(const Backward
       const KeyRows<N>& entry = entries[kChunks - 1];
       BoundaryTerms terms{};
       if constexpr (kSlices<N> > kCrossingSlices) {
-        send_across(g, 0, shared);
+        shared.g.send(g, 0);
         __syncthreads();
 #pragma unroll
         for (int slice = 0; slice < kCrossingSlices; ++slice) {
@@ -230,13 +218,15 @@ __global__ void __launch_bounds__(kThreads<N>, 1) backward_kernel(const Backward
         }
         __syncthreads();
       }
-      send_across(g, kSlices<N> - kCrossingSlices, shared);
-      const Advanced result = advance<kBackward>(g, slot.keyed, slot.prepared, slot.dy);
+      shared.g.send(g, kSlices<N> - kCrossingSlices);
+      const Advanced result =
+          advance<kBackward>(g, slot.keyed, slot.prepared, load_transposed<kLeft>(slot.dy, warp));
       store(shared.z, warp, result.solved);
       const Fragment dv = pack<T>(result.output);
       __syncthreads();
 
-      if (c + 1 < kChunks) drain_and_refill(span, c + 1);
+      if (c + 1 < kChunks) drain_and_refill(c + 1);
+      if (c == 0 && span > first_span) prefetch(span - 1);
       sum_over_values(terms, entry, slot, shared);
       // Registers cannot be indexed at run time, so the next state moves up instead.
 #pragma unroll
@@ -247,23 +237,34 @@ __global__ void __launch_bounds__(kThreads<N>, 1) backward_kernel(const Backward
       finish_keys<T>(terms, slot, call.inputs, sequence, span * kChunks + c);
     }
     __syncthreads();
-    drain_and_refill(span, 0);
+    drain_and_refill(0);
   }
-  if (call.d_state) g.write(of_this_head(call.d_state, N * N));
+  if (call.d_state && blockIdx.y == 0) g.write(of_this_head(call.d_state, N * N));
 }
+
+template <class T, class W, int N>
+struct Kernels {
+  static cudaError_t launch(const BackwardCall& call, const Device& device, cudaStream_t stream) {
+    constexpr int kBytes = shared_bytes<Shared<W, N>>();
+    const Split split{
+        call.sequences,
+        count_segments<kBackward>(call.sequences, device.resident_blocks(2 * N, kBytes)),
+        call.d_final_state, call.gradients.r};
+    Inputs inputs = call.inputs;
+    inputs.v = call.dy;
+    if (const cudaError_t status =
+            find_entry_states<Summary<kBackward, T, W, N>>(split, inputs, device, stream)) {
+      return status;
+    }
+    return jax_rwkv::launch(backward_kernel<T, W, N>, head_grid(call.sequences, split.segments),
+                            2 * N, kBytes, stream, call);
+  }
+};
 
 }  // namespace
 
 cudaError_t chunked_backward(const BackwardCall& call, cudaStream_t stream) {
-  const Sequences& all = call.sequences;
-  return with_half_types(all.dtype, all.decay_dtype, [&](auto t, auto w) {
-    return with_head_size(all.head_size, [&](auto n) {
-      using W = decltype(w);
-      constexpr int N = decltype(n)::value;
-      return launch_per_head<N, sizeof(Shared<W, N>)>(backward_kernel<decltype(t), W, N>, call,
-                                                      stream);
-    });
-  });
+  return launch_chunked<Kernels>(call, stream);
 }
 
 }  // namespace jax_rwkv::wkv7

@@ -1,17 +1,11 @@
 // The data of the chunked kernels, in the notation of docs/kernels.md.
 #pragma once
 
+#include "kernels/common/decay.cuh"
+#include "kernels/common/state_rows.cuh"
 #include "kernels/wkv7/inputs.cuh"
 
 namespace jax_rwkv::wkv7 {
-
-// A block has a warp for each slice of 16 keys or values.
-template <int N>
-constexpr int kSlices = N / kFragmentSize;
-template <int N>
-constexpr int kThreads = 32 * kSlices<N>;
-template <int N>
-constexpr int kSpanChunks = span_tokens(DType::kBFloat16, N) / kChunkTokens;
 
 // The four token-by-token matrices: a reader (r or a) at token t with a writer (b or k) at s <= t.
 enum Pairing { kRB, kAB, kRK, kAK, kPairings };
@@ -21,23 +15,29 @@ using Pairings = FragmentStore<kPairings>;
 template <int N>
 struct Prepared {
   Pairings pairings;  // Mrb, X = (I - Lab)^-1, Mrk and Lak.
-  float decay[N];     // Over the whole chunk.
+  ChunkDecay<N> decay;
   ChunkFlags flags;
   bool steep;
+};
+
+// A chunk in a pass that only advances a state.
+template <class W, int N>
+struct SweepSlot {
+  Keyed<HalfTile<N>> keyed;
+  HalfTile<N> v;  // Or dY.
+  union {
+    Tile<W, N> w;
+    Prepared<N> prepared;
+  };
 };
 
 // What the forward pass saves of a span.
 template <int N>
 struct Record {
-  Fragment state[kSlices<N>][kSlices<N>][32];   // S^T on entry: [value slice][key slice][lane].
+  SavedState<N> entry;
   FragmentStore<kSlices<N>> u[kSpanChunks<N>];  // U^T.
 };
 static_assert(sizeof(Record<64>) == 2 * record_elements(DType::kBFloat16, 64));
 static_assert(sizeof(Record<128>) == 2 * record_elements(DType::kBFloat16, 128));
-
-template <class T>
-__device__ inline Fragment scaled(const Fragment& x, const Accumulator& factor) {
-  return pack(unpack<T>(x) * factor);
-}
 
 }  // namespace jax_rwkv::wkv7

@@ -16,9 +16,6 @@ using Gradients = Six<void*>;
 
 // The forward pass leaves the backward pass one record per head and span of tokens: the state on
 // entry and each token's a^T S, in bfloat16 for 16-bit inputs and in float32 otherwise.
-constexpr int span_tokens(DType dtype, int head_size) {
-  return dtype == DType::kFloat32 ? kChunkTokens : 4096 / head_size;
-}
 constexpr int record_elements(DType dtype, int head_size) {
   return (head_size + span_tokens(dtype, head_size)) * head_size;
 }

@@ -1,7 +1,6 @@
 // The part of a chunk that does not depend on the state. One warp does it alone.
 #pragma once
 
-#include "kernels/common/decay.cuh"
 #include "kernels/wkv7/chunk.cuh"
 
 namespace jax_rwkv::wkv7 {
@@ -19,10 +18,8 @@ __device__ inline void add_pairings(PerPairing<Accumulator>& sums, const Keyed<F
 }
 
 // r reads the state after its own token's write, and a before it.
-__device__ inline Fragment pairing_mask(int pairing, ChunkFlags flags) {
-  const bool reads_after = pairing == kRB || pairing == kRK;
-  const Fragment causal = select(reads_after, run_mask<kUpTo>(), run_mask<kBefore>());
-  return flags.resets() ? causal & flags.same_document() : causal;
+__device__ inline Fragment causal_mask(int pairing) {
+  return select(pairing == kRB || pairing == kRK, run_mask<kUpTo>(), run_mask<kBefore>());
 }
 
 template <bool kTransposed, int N>
@@ -127,36 +124,44 @@ __device__ inline Fragment invert(const Fragment& lower) {
 template <class T, class W, int N>
 __device__ inline void prepare(Keyed<HalfTile<N>>& tiles, Tile<W, N>& logs, ChunkFlags flags,
                                Prepared<N>& prepared) {
-  // Every row of a total is the same, so the lanes of row j keep slice j's.
-  const int own_slice = lane_index() / 4;
-  Accumulator total{};
+  typename ChunkDecay<N>::Totals totals;
 #pragma unroll
   for (int slice = 0; slice < kSlices<N>; ++slice) {
-    const Accumulator of_slice = LogDecays<W, kTokenRows>(logs, slice).total();
-    if (slice == own_slice) total = of_slice;
+    totals.keep(slice, LogDecays<W, kTokenRows>(logs, slice).total());
   }
-  const float lowest = fminf(fminf(total.at[0], total.at[1]), fminf(total.at[4], total.at[5]));
-  const bool steep = __any_sync(kWholeWarp, lowest < kSteepLogDecay);
-
-  const PerPairing<Fragment> pairings =
+  const bool steep = totals.any_below(kSteepLogDecay);
+  PerPairing<Fragment> pairings =
       steep ? pair_steep_chunk<T>(tiles, logs) : pair_mild_chunk<T>(tiles, logs);
+  if (flags.resets()) {
+    for (Fragment& pairing : pairings.at) pairing = pairing & flags.same_document();
+  }
   __syncwarp();
 #pragma unroll
   for (int i = 0; i < kPairings; ++i) {
-    const Fragment masked = pairings.at[i] & pairing_mask(i, flags);
+    const Fragment masked = pairings.at[i] & causal_mask(i);
     store(prepared.pairings, i, i == kAB ? invert(masked) : masked);
   }
-  if (own_slice < kSlices<N>) {
-    const Accumulator decay = exp(total);
-#pragma unroll
-    for (int i = 0; i < kLaneElements; ++i) {
-      if (row_half(i) == 0) prepared.decay[kFragmentSize * own_slice + column_of(i)] = decay.at[i];
-    }
-  }
+  totals.publish(prepared.decay);
   if (lane_index() == 0) {
     prepared.flags = flags;
     prepared.steep = steep;
   }
 }
+
+// The stages that the forward pass and the summaries share; see sweep.cuh.
+template <class T, class W, int N>
+struct SweepStages {
+  using Slot = SweepSlot<W, N>;
+
+  __device__ void fetch(Slot& slot, const ChunkMover<N>& mover) const {
+    fetch_inputs(slot, inputs, mover);
+  }
+  __device__ static void prepare(Slot& slot, ChunkFlags flags) {
+    convert_to_bfloat16<T>(slot.v);
+    wkv7::prepare<T>(slot.keyed, slot.w, flags, slot.prepared);
+  }
+
+  const Inputs& inputs;
+};
 
 }  // namespace jax_rwkv::wkv7

@@ -85,7 +85,7 @@ __global__ void __launch_bounds__(2 * N) forward_kernel(const ForwardCall call) 
 
   for (int chunk = 0; chunk < chunks; ++chunk) {
     const ChunkFlags flags = sequence.flags(chunk);
-    const ChunkMover<N> mover = sequence.mover(chunk, flags.real());
+    const ChunkMover<N> mover = sequence.mover(chunk, flags);
     fetch_inputs(slot, call.inputs, mover);
     if (records) state.store_transposed(records[chunk].state);
     receive_chunk(slot.w, owed);
@@ -214,7 +214,7 @@ __global__ void __launch_bounds__(2 * N, 1) backward_kernel(const BackwardCall c
 
   for (int chunk = chunks - 1; chunk >= 0; --chunk) {
     const ChunkFlags flags = sequence.flags(chunk);
-    const ChunkMover<N> mover = sequence.mover(chunk, flags.real());
+    const ChunkMover<N> mover = sequence.mover(chunk, flags);
     fetch_inputs(slot, call.inputs, mover);
     mover.fetch(slot.dy, call.dy);
     mover.template for_pieces<float>([&](int piece) {
@@ -242,14 +242,16 @@ __global__ void __launch_bounds__(2 * N, 1) backward_kernel(const BackwardCall c
 cudaError_t recurrent_forward(const ForwardCall& call, cudaStream_t stream) {
   return with_head_size(call.sequences.head_size, [&](auto n) {
     constexpr int N = decltype(n)::value;
-    return launch_per_head<N, sizeof(ForwardSlot<N>)>(forward_kernel<N>, call, stream);
+    return launch(forward_kernel<N>, head_grid(call.sequences), 2 * N,
+                  shared_bytes<ForwardSlot<N>>(), stream, call);
   });
 }
 
 cudaError_t recurrent_backward(const BackwardCall& call, cudaStream_t stream) {
   return with_head_size(call.sequences.head_size, [&](auto n) {
     constexpr int N = decltype(n)::value;
-    return launch_per_head<N, sizeof(BackwardSlot<N>)>(backward_kernel<N>, call, stream);
+    return launch(backward_kernel<N>, head_grid(call.sequences), 2 * N,
+                  shared_bytes<BackwardSlot<N>>(), stream, call);
   });
 }
 

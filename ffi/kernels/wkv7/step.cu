@@ -110,8 +110,8 @@ cudaError_t step(const StepCall& call, cudaStream_t stream) {
   return with_type(call.dtype, [&](auto t) {
     return with_head_size(call.head_size, [&](auto n) {
       constexpr int N = decltype(n)::value;
-      return launch(step_kernel<decltype(t), N>, call.batch * call.heads, 2 * N, sizeof(Token<N>),
-                    stream, call);
+      return launch(step_kernel<decltype(t), N>, dim3(call.batch * call.heads), 2 * N,
+                    sizeof(Token<N>), stream, call);
     });
   });
 }

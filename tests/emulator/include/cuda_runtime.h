@@ -13,8 +13,8 @@
 #define __launch_bounds__(...)
 
 struct dim3 {
-  dim3(unsigned size = 1) : x(size) {}
-  unsigned x;
+  constexpr dim3(unsigned x = 1, unsigned y = 1) : x(x), y(y) {}
+  unsigned x, y;
 };
 struct alignas(8) float2 {
   float x, y;
@@ -49,8 +49,6 @@ struct Lane {
 };
 using WarpInstruction = void (*)(Lane* lanes);
 
-dim3 thread_index();
-dim3 block_index();
 void* shared_memory();
 // Waits for all 32 lanes, runs the instruction once, and returns this lane's `out`.
 const uint32_t* with_warp(WarpInstruction instruction, const Lane& lane);
@@ -71,8 +69,7 @@ To bit_cast(From from) {
 
 }  // namespace emulator
 
-#define threadIdx emulator::thread_index()
-#define blockIdx emulator::block_index()
+inline thread_local dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 using std::max;
 using std::min;
