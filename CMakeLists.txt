@@ -26,15 +26,10 @@ set(CMAKE_CUDA_ARCHITECTURES 80)  # Only for CMake's test of the compiler.
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
 
-set(architectures "$ENV{JAX_RWKV_CUDA_ARCHITECTURES}")
-string(REPLACE "," ";" architectures "${architectures}")
+string(REPLACE "," ";" architectures "${JAX_RWKV_CUDA_ARCHITECTURES}")
 if(NOT architectures)
-  # sm_80 code also runs on sm_86 and sm_89. The last entry adds PTX, for cards yet to come.
-  if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
-    set(architectures 80-real 90-real 100-real 120)
-  else()
-    set(architectures 80-real 90)
-  endif()
+  # sm_80 code also runs on sm_86 and sm_89. A bare number adds PTX, which later cards compile.
+  set(architectures 80-real 90)
 endif()
 foreach(architecture IN LISTS architectures)
   if(NOT architecture MATCHES "^([0-9]+)[af]?(-real|-virtual)?$" OR CMAKE_MATCH_1 LESS 80)

@@ -3,10 +3,14 @@
 The environment variable JAX_RWKV_CUDA is 1 to insist on the kernels and 0 to leave them out. Unset,
 they are built where there is a C++ compiler and either nvcc or an NVIDIA driver. An nvcc that is
 needed and missing comes from NVIDIA's wheels.
+
+JAX_RWKV_CUDA_ARCHITECTURES lists the GPUs to build for, as in "80,90". Unset, it is this machine's
+GPUs, or without any, CMakeLists.txt's default.
 """
 
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -42,6 +46,17 @@ def _nvcc() -> str:
     raise FileNotFoundError("jax-rwkv: nvcc is missing. Put it on the PATH, or set CUDACXX to it.")
 
 
+def _architectures() -> str:
+    if chosen := os.environ.get("JAX_RWKV_CUDA_ARCHITECTURES"):
+        return chosen
+    if not shutil.which("nvidia-smi"):
+        return ""
+    query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+    lines = subprocess.run(query, capture_output=True, text=True, check=False).stdout.splitlines()
+    found = {line.strip().replace(".", "") for line in lines}
+    return ",".join(sorted(sm for sm in found if sm.isdigit() and int(sm) >= 80))
+
+
 def _reason_to_skip_kernels() -> str | None:
     setting = os.environ.get("JAX_RWKV_CUDA", "")
     if setting not in ("", "0", "1"):
@@ -61,7 +76,11 @@ def _with_decision(settings: Settings | None) -> Settings:
     if reason := _reason_to_skip_kernels():
         print(f"jax-rwkv: installing as pure JAX, since {reason}.", file=sys.stderr)
         return {"wheel.cmake": "false", "wheel.py-api": "py3", **(settings or {})}
-    return {"cmake.define.CMAKE_CUDA_COMPILER": _nvcc(), **(settings or {})}
+    return {
+        "cmake.define.CMAKE_CUDA_COMPILER": _nvcc(),
+        "cmake.define.JAX_RWKV_CUDA_ARCHITECTURES": _architectures(),
+        **(settings or {}),
+    }
 
 
 def get_requires_for_build_wheel(config_settings: Settings | None = None) -> list[str]:
