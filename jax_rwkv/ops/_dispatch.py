@@ -70,11 +70,14 @@ def use_kernel(op: str, platform: str, *, required: bool) -> bool:
     return reason is None
 
 
+def default_device() -> Any:
+    device = jax.default_device.value
+    return jax.local_devices(backend=device)[0] if isinstance(device, str | None) else device
+
+
 def default_implementation(limit: str | None) -> tuple[Implementation, str]:
     """What `implementation=None` runs on the default device, and why, for display."""
-    device = jax.default_device.value or jax.local_devices()[0]
-    if isinstance(device, str):
-        device = jax.local_devices(backend=device)[0]
+    device = default_device()
     platform = device.platform
     if platform == "gpu":
         platform = "rocm" if "rocm" in device.client.platform_version.lower() else "cuda"

@@ -1,6 +1,7 @@
 """The definition of WKV-7. `w` is the log decay; any number of batch axes may lead."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +15,11 @@ def step(
 ) -> tuple[Array, Array]:
     """One token: inputs [..., H, N], state [..., H, key, value]."""
     dtype = r.dtype
-    r, w, k, a, b = (x.astype(state.dtype)[..., :, None] for x in (r, w, k, a, b))
-    v = v.astype(state.dtype)[..., None, :]
+    r, w, k, v, a, b = (x.astype(state.dtype) for x in (r, w, k, v, a, b))
     if reset is not None:
         state = keep(~reset, state)
-    state = jnp.exp(w) * state + b * jnp.sum(a * state, axis=-2, keepdims=True) + k * v
-    return jnp.sum(r * state, axis=-2).astype(dtype), state
+    state = jnp.exp(w)[..., None] * state + _outer(b, _read(state, a)) + _outer(k, v)
+    return _read(state, r).astype(dtype), state
 
 
 def step_pooled(
@@ -56,6 +56,7 @@ def sequence(
     """Token after token: inputs [..., T, H, N], mask and reset [..., T]."""
     time = r.ndim - 3
 
+    @partial(jax.checkpoint, prevent_cse=False)
     def advance(
         state: Array, token: tuple[list[Array], Array | None, Array | None]
     ) -> tuple[Array, Array]:
@@ -63,7 +64,16 @@ def sequence(
         y, after = step(r, w, k, v, a, b, state, reset)
         return after if real is None else jnp.where(expand(real, state), after, state), y
 
-    tokens = ([keep(mask, x) for x in (r, w, k, v, a, b)], mask, reset)
     state = or_empty(state, r, "THN")
+    tokens = ([keep(mask, x).astype(state.dtype) for x in (r, w, k, v, a, b)], mask, reset)
     state, y = lax.scan(advance, state, jax.tree.map(lambda x: jnp.moveaxis(x, time, 0), tokens))
-    return keep(mask, jnp.moveaxis(y, 0, time)), state
+    return keep(mask, jnp.moveaxis(y, 0, time).astype(r.dtype)), state
+
+
+def _read(state: Array, query: Array) -> Array:
+    # Not a multiply and a sum: on a CPU, XLA miscompiles that when the state is a broadcast.
+    return jnp.einsum("...kv,...k->...v", state, query, precision=lax.Precision.HIGHEST)
+
+
+def _outer(key: Array, value: Array) -> Array:
+    return key[..., :, None] * value[..., None, :]

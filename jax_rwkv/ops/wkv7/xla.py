@@ -17,17 +17,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_rwkv.ops._dispatch import default_device
 from jax_rwkv.ops._recurrence import keep, or_empty
 
 
 class Schedule(NamedTuple):
     chunk: int  # Tokens per update of the state; a power of two.
     span: int  # Chunks whose state-free part is computed together.
+    widen_first: bool  # Whether 16-bit arrays become float32 outside the loop.
 
 
-# A CPU wants its working set in cache; an accelerator wants few, large kernels.
-CPU_SCHEDULE = Schedule(chunk=16, span=1)
-ACCELERATOR_SCHEDULE = Schedule(chunk=32, span=16)
+# A CPU wants its working set in cache; an accelerator wants few, large kernels. On a CPU,
+# XLA converts all of a 16-bit array whenever a loop writes a slice of it.
+CPU_SCHEDULE = Schedule(chunk=16, span=1, widen_first=True)
+ACCELERATOR_SCHEDULE = Schedule(chunk=32, span=16, widen_first=False)
 
 
 class _Block(NamedTuple):
@@ -53,8 +56,8 @@ def sequence(
     schedule: Schedule | None = None,
 ) -> tuple[Array, Array]:
     """Same arguments and results as `reference.sequence`."""
-    if schedule is None:
-        schedule = CPU_SCHEDULE if jax.default_backend() == "cpu" else ACCELERATOR_SCHEDULE
+    if schedule is None:  # A guess at the platform will do: it changes only the speed.
+        schedule = CPU_SCHEDULE if default_device().platform == "cpu" else ACCELERATOR_SCHEDULE
     state = or_empty(state, r, "THN")
     *batch, length, heads, size = r.shape
     time = len(batch)
@@ -69,10 +72,12 @@ def sequence(
         return jnp.moveaxis(x, (time, time + 1), (0, 1)).swapaxes(-2, -3)
 
     inputs = [split(keep(mask, x)) for x in (r, w, k, v, a, b)]
+    if schedule.widen_first:
+        inputs = [x.astype(state.dtype) for x in inputs]
     resets = None if reset is None else split(reset[..., None, None])
     final, y = lax.scan(jax.checkpoint(_run_span, prevent_cse=False), state, (inputs, resets))
     y = jnp.moveaxis(y.swapaxes(-2, -3), (0, 1), (time, time + 1))
-    y = y.reshape(*batch, padded, heads, size)[..., :length, :, :]
+    y = y.reshape(*batch, padded, heads, size)[..., :length, :, :].astype(r.dtype)
     if mask is not None:  # Zero inputs would still spread a NaN within the state.
         final = jnp.where(mask.any(-1)[..., None, None, None], final, state)
     return keep(mask, y), final
@@ -105,7 +110,7 @@ def _merge_tokens(queries: Array, keys: Array, w: Array, precision: lax.Precisio
     dot = partial(jnp.matmul, precision=precision)
     w = w[..., None, :]
     one = jnp.ones_like(w[..., :1])
-    blocks = _Block(queries, keys, jnp.zeros_like(one, shape=(*w.shape[:-2], 2, 2)), one, w)
+    blocks = _Block(queries, keys, jnp.broadcast_to(0 * one, (*w.shape[:-2], 2, 2)), one, w)
     while blocks.queries.shape[-3] > 1:
         early, late = map(_Block._make, zip(*(_deal(x, -3) for x in blocks), strict=True))
         scores = dot(late.queries, early.keys.mT)
