@@ -4,8 +4,9 @@ import os
 from pathlib import Path
 
 # Several workers share one GPU, and one of them tests tensors that take most of its memory.
+# An allocation per buffer is returned at once, and shows compute-sanitizer where the buffer ends.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")
+os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")
 
 import jax
 import pytest

@@ -1,0 +1,1 @@
+"""What every op promises, tested on every implementation. `cases.OPS` lists the ops."""

@@ -1,0 +1,31 @@
+import cases
+import jax
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def _strict_promotion():
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        yield
+
+
+@pytest.fixture(params=["cuda", "xla", "reference"])
+def implementation(request):
+    """Only the kernels use a GPU: compiling the others for it would take most of a run."""
+    with jax.default_device(None if request.param == "cuda" else jax.devices("cpu")[0]):
+        yield request.param
+
+
+@pytest.fixture(params=cases.OPS, ids=lambda op: op.name)
+def op(request):
+    return request.param
+
+
+@pytest.fixture(params=cases.RECURRENCES, ids=lambda op: op.name)
+def recurrence(request):
+    return request.param
+
+
+@pytest.fixture(params=cases.POOLED, ids=lambda op: op.name)
+def pooled(request):
+    return request.param

@@ -1,0 +1,117 @@
+"""Rows and heads split over 8 devices: right values, and no operand gathered."""
+
+import cases
+import jax
+import pytest
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+from . import harness
+from .harness import bind, implementations, with_gradients
+
+MESH_AXES = {"B": "rows", "H": "heads"}
+SIZES = {"B": 8, "T": 4, "H": 4, "N": 64}
+modes = pytest.mark.parametrize("mode", ["auto", "explicit", "shard_map"])
+
+
+def make_mesh(implementation, mode):
+    devices = jax.devices() if implementation == "cuda" else jax.devices("cpu")
+    # With fewer GPUs, a mesh of one still takes the kernels through the partitioner.
+    shape = (4, 2) if len(devices) >= 8 else (1, 1)
+    kind = AxisType.Explicit if mode == "explicit" else AxisType.Auto
+    return jax.make_mesh(shape, ("rows", "heads"), (kind, kind), devices=devices[:8])
+
+
+def spec_of(axes, split):
+    return PartitionSpec(*(MESH_AXES[axis] if axis in split else None for axis in axes))
+
+
+def check_sharded(op, implementation, mode, arguments, split, function=None, replicated=()):
+    """Checks values and gradients, and returns the compiled program's text."""
+    mesh, function = make_mesh(implementation, mode), function or bind(op, implementation)
+    inputs = {
+        name: spec_of(op.inputs[name], "" if name in replicated else split) for name in arguments
+    }
+    outputs = tuple(spec_of(axes, split) for axes in op.outputs.values())
+    if mode == "shard_map":
+        function = jax.shard_map(
+            function, mesh=mesh, in_specs=(inputs,), out_specs=outputs, check_vma=True
+        )
+    cotangents, expected = harness.expect(op, arguments)
+    shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), (inputs, outputs))
+    placed = jax.device_put((arguments, tuple(cotangents)), shardings)
+    with jax.set_mesh(mesh):
+        targets = harness.targets_of(op, implementation)
+        compiled = harness.compile_for(with_gradients(function), *placed, targets=targets)
+        actual = compiled(*placed)
+    harness.assert_results(op, harness.dtype_of(arguments), actual, expected)
+    return compiled.as_text()
+
+
+def assert_nothing_moves(text, allowed=()):
+    for collective in ("all-gather", "all-to-all", "collective-permute", "all-reduce"):
+        assert collective in allowed or collective not in text
+
+
+@modes
+@implementations("cuda", "xla")
+@pytest.mark.parametrize("op", [op for op in cases.OPS if op.sharded], ids=lambda op: op.name)
+@pytest.mark.parametrize("plain", [False, True], ids=["full", "plain"])
+def test_rows_and_heads(op, implementation, mode, plain):
+    arguments = op.make("bfloat16", without=op.optional if plain else (), **SIZES)
+    assert_nothing_moves(check_sharded(op, implementation, mode, arguments, op.sharded))
+
+
+@modes
+@implementations("cuda", "xla")
+def test_a_replicated_state_sums_its_gradient_across_devices(recurrence, implementation, mode):
+    arguments = recurrence.make(without=["mask", "reset"], **SIZES | {"N": 8})
+    arguments["state"] = arguments["state"][:1]
+    text = check_sharded(recurrence, implementation, mode, arguments, "B", replicated=["state"])
+    assert_nothing_moves(text, allowed=["all-reduce"])
+
+
+@implementations("cuda", "xla")
+def test_a_scan_carries_the_state_under_shard_map(recurrence, implementation):
+    def in_two_pieces(arguments):
+        def advance(state, piece):
+            return bind(recurrence, implementation)(piece | {"state": state})[::-1]
+
+        pieces = {
+            name: jax.numpy.stack(jax.numpy.split(x, 2, axis=1))
+            for name, x in arguments.items()
+            if name != "state"
+        }
+        state, y = jax.lax.scan(advance, arguments["state"], pieces)
+        return jax.numpy.concatenate(list(y), axis=1), state
+
+    arguments = recurrence.make(**SIZES)
+    text = check_sharded(recurrence, implementation, "shard_map", arguments, "BH", in_two_pieces)
+    assert_nothing_moves(text)
+
+
+@modes
+@implementations("cuda", "xla")
+def test_a_pool_split_by_heads(pooled, implementation, mode):
+    text = check_sharded(pooled, implementation, mode, pooled.make(**SIZES), "H")
+    if mode == "shard_map":  # XLA cannot split the pooled kernel by itself.
+        assert_nothing_moves(text)
+
+
+def split_in_time(op, mesh):
+    arguments = op.make(without=op.optional, **SIZES)
+    return arguments, jax.device_put(arguments, NamedSharding(mesh, PartitionSpec(None, "rows")))
+
+
+@implementations("cuda")
+def test_time_split_in_auto_mode_is_gathered(recurrence, implementation):
+    arguments, placed = split_in_time(recurrence, make_mesh(implementation, "auto"))
+    expected, _ = recurrence.oracle(**harness.widen(arguments))
+    actual = jax.jit(bind(recurrence, implementation))(placed)
+    harness.assert_outputs(recurrence, "float32", actual, expected)
+
+
+@implementations("xla")
+def test_time_split_in_explicit_mode_is_refused(recurrence, implementation):
+    _, placed = split_in_time(recurrence, make_mesh(implementation, "explicit"))
+    with pytest.raises(ValueError, match=r"only B and H may be sharded.*jax\.sharding\.reshard"):
+        bind(recurrence, implementation)(placed)
