@@ -1,0 +1,1 @@
+"""Times the ops against the memory floor and other libraries: `python -m benchmarks --help`."""

@@ -1,0 +1,126 @@
+"""Renders saved results into the table of docs/benchmarks.md and a chart beside it."""
+
+import argparse
+import json
+from collections.abc import Iterable, Sequence
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from benchmarks.rows import GROUPS
+
+RESULTS = Path(__file__).parent / "results"
+PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
+START, END = "<!-- results:start -->", "<!-- results:end -->"
+
+COLUMNS = ("Call", "Time, ms", "Floor, ms", "x floor", "Error", "Extra memory, GB")
+WIDTHS = (44, 16, 16, 12, 19, 0)
+LEGEND = "Times are forward / with backward; errors are output / worst gradient."
+
+Entry = dict[str, Any]
+
+
+def table_rows(entry: Entry) -> list[list[str]]:
+    """The cells of our line, then of each peer's."""
+
+    def pair(values: Iterable[float], style: str) -> str:
+        return " / ".join(format(value, style) for value in values)
+
+    def cells(name: str, result: Entry) -> list[str]:
+        multiples = (ms / floor for ms, floor in zip(result["ms"], entry["floor_ms"], strict=True))
+        return [
+            name,
+            " / ".join(map(_figure, result["ms"])),
+            " / ".join(map(_figure, result.get("floor_ms", []))),
+            pair(multiples, ".1f"),
+            pair(result.get("error", []), ".1e"),
+            f"{result['extra_bytes'] / 1e9:.2f}" if "extra_bytes" in result else "",
+        ]
+
+    peers = [cells(f"... {name}", result) for name, result in entry["peers"].items()]
+    return [cells(entry["name"], entry), *peers]
+
+
+def text_line(cells: Sequence[str]) -> str:
+    return " ".join(cell.ljust(width) for cell, width in zip(cells, WIDTHS, strict=True)).rstrip()
+
+
+def _figure(value: float) -> str:
+    return f"{value:.0f}" if value >= 99.95 else f"{value:#.3g}"
+
+
+def latest_entries(runs: Sequence[Entry]) -> list[Entry]:
+    """The newest measurement of each row, with the peers that were timed beside it."""
+    entries = {entry["name"]: entry for run in runs for entry in run["rows"]}
+    order = [row.name for group in GROUPS.values() for row in group]
+    return sorted(entries.values(), key=lambda e: [*order, e["name"]].index(e["name"]))
+
+
+def markdown(runs: Sequence[Entry]) -> str:
+    versions = {name: version for run in runs for name, version in run["versions"].items()}
+    lines = [COLUMNS, ["---"] * len(COLUMNS)]
+    lines += [cells for entry in latest_entries(runs) for cells in table_rows(entry)]
+    return (
+        f"{runs[-1]['card']}, where a copy runs at {runs[-1]['copy_bytes_per_second'] / 1e12:.2f} "
+        f"TB/s; {', '.join(f'{name} {version}' for name, version in versions.items())}.\n"
+        f"{LEGEND}\n\n" + "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+    )
+
+
+def chart(card: str, entries: Sequence[Entry]) -> str:
+    """A bar per library and shape, forward on the left and with backward on the right."""
+    panels, bar_width, line = {"forward": 170, "with backward": 500}, 260, 18
+    parts, y = [], 24
+
+    def text(x: float, y: int, content: str, style: str = "") -> None:
+        parts.append(f'<text x="{x:.0f}" y="{y}" {style}>{escape(content)}</text>')
+
+    text(12, y, f"Milliseconds on {card}; shorter is better", 'font-weight="bold"')
+    for entry in entries:
+        y += 2 * line
+        text(12, y, entry["name"], 'font-weight="bold"')
+        for title, left in panels.items():
+            text(left + bar_width, y, title, 'fill="#666" text-anchor="end"')
+        bars = [("jax-rwkv", entry["ms"], "#1f6fd0")]
+        bars += [(name, peer["ms"], "#9aa3ad") for name, peer in entry["peers"].items()]
+        bars += [("memory floor", entry["floor_ms"], "#d5dae0")]
+        for name, times, colour in bars:
+            y += line
+            text(12, y, name)
+            for panel, left in enumerate(panels.values()):
+                width = bar_width * times[panel] / max(bar[1][panel] for bar in bars)
+                parts.append(
+                    f'<rect x="{left}" y="{y - 11}" width="{width:.1f}" height="13" '
+                    f'fill="{colour}"/>'
+                )
+                text(left + width + 5, y, _figure(times[panel]))
+    return (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="820" height="{y + line}" '
+        'font-family="sans-serif" font-size="12">\n'
+        '<rect width="100%" height="100%" fill="white"/>\n' + "\n".join(parts) + "\n</svg>\n"
+    )
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
+    parser.add_argument("files", nargs="*", type=Path, help="default: benchmarks/results/*.json")
+    parser.add_argument("--page", type=Path, default=PAGE, help="default: docs/benchmarks.md")
+    args = parser.parse_args(argv)
+
+    saved = [json.loads(path.read_text()) for path in args.files or RESULTS.glob("*.json")]
+    runs = [run for run in saved if "rows" in run and (args.files or not run["tiny"])]
+    runs.sort(key=lambda run: run["date"])
+    cards = sorted({run["card"] for run in runs})
+    if len(cards) != 1:
+        parser.error(f"needs results from exactly one card; found {', '.join(cards) or 'none'}")
+    before, start, rest = args.page.read_text().partition(START)
+    _, end, after = rest.partition(END)
+    if not (start and end):
+        parser.error(f"{args.page} must hold the lines {START} and {END}")
+    args.page.write_text(f"{before}{START}\n{markdown(runs)}\n{END}{after}")
+    plain = [e for e in latest_entries(runs) if len(e["ms"]) == 2 and e["name"].endswith(")")]
+    args.page.with_suffix(".svg").write_text(chart(cards[0], plain))
+
+
+if __name__ == "__main__":
+    main()

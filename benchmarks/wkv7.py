@@ -1,0 +1,200 @@
+"""Inputs, floors, errors and measurements for `wkv7` and `wkv7_step`."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+import jax_rwkv
+from benchmarks.rows import Row
+from benchmarks.timing import milliseconds
+
+Flags = dict[str, Any]
+Result = dict[str, Any]
+
+PATTERN_LENGTH = 8191  # Vectors; a prime, so that no two heads or rows line up.
+WINDOW = 256  # Tokens checked. As many before them rebuild the state: the rest has decayed away.
+CHAIN_BELOW_BYTES = 600e6  # About 0.2 ms. Smaller calls are chained, each on its own buffers.
+MAX_CHAIN = 8
+STEPS = 8
+
+
+@functools.cache
+def _pattern(size: int) -> list[Array]:
+    """r, log_decay, k, v, a, b and dy, distributed as in an RWKV-7 layer."""
+    rng = np.random.default_rng(0)
+    r, w, k, v, key, dy = rng.standard_normal((6, PATTERN_LENGTH, size), np.float32)
+    key /= np.linalg.norm(key, axis=-1, keepdims=True)
+    w = -math.exp(-0.5) / (1 + np.exp(w))
+    b = key * rng.random(key.shape, np.float32)
+    return [jax.device_put(x) for x in (r, w, k, v, -key, b, dy)]
+
+
+@functools.partial(jax.jit, static_argnames=("shape", "dtype"))
+def _lay_out(pattern: Array, offset: int, shape: tuple[int, ...], dtype: str) -> Array:
+    index = (offset + jnp.arange(math.prod(shape[:-1]))) % PATTERN_LENGTH
+    return pattern.astype(dtype)[index].reshape(shape)
+
+
+def make_inputs(row: Row, offset: int = 0) -> list[Array]:
+    """The six inputs and dy, laid out on the device."""
+    dtypes = [row.dtype, row.decay_dtype or row.dtype, *[row.dtype] * 5]
+    pairs = zip(_pattern(row.shape[-1]), dtypes, strict=True)
+    return [_lay_out(pattern, offset, row.shape, dtype) for pattern, dtype in pairs]
+
+
+def _make_flags(row: Row) -> Flags:
+    if row.document_length is None:
+        return {}
+    batch, time = row.shape[:2]
+    rng = np.random.default_rng(1)
+    lengths = time - rng.integers(1, time // 50 + 2, (batch, 1))
+    reset = rng.random((batch, time)) < 1 / row.document_length
+    return {"mask": jax.device_put(np.arange(time) < lengths), "reset": jax.device_put(reset)}
+
+
+def with_backward(forward: Callable[..., Array]) -> Callable[..., list[Array]]:
+    """Returns y and every gradient, so that XLA can drop nothing."""
+
+    def run(*arrays: Array, **flags: Array) -> list[Array]:
+        y, pull_back = jax.vjp(functools.partial(forward, **flags), *arrays[:-1])
+        return [y, *pull_back(arrays[-1])]
+
+    return run
+
+
+def measure(row: Row, bandwidth: float) -> Result:
+    return (_measure_sequence if row.op == "wkv7" else _measure_step)(row, bandwidth)
+
+
+def _measure_sequence(row: Row, bandwidth: float) -> Result:
+    def forward(*inputs: Array, **flags: Any) -> Array:
+        return jax_rwkv.wkv7(*inputs, **flags, implementation=row.implementation)[0]
+
+    arrays, flags = make_inputs(row), _make_flags(row)
+    # dy has y's size. The backward pass reads the inputs and dy, and writes the gradients.
+    forward_bytes = sum(x.nbytes for x in arrays)
+    total_bytes = 3 * forward_bytes - arrays[-1].nbytes
+    chain = MAX_CHAIN if forward_bytes < CHAIN_BELOW_BYTES and row.implementation == "cuda" else 1
+    copies = [arrays, *(make_inputs(row, offset) for offset in range(1, chain))]
+    return measure_jax(forward, forward, copies, flags) | {
+        "floor_ms": [1e3 * size / bandwidth for size in (forward_bytes, total_bytes)]
+    }
+
+
+def measure_jax(
+    infer: Callable[..., Array],
+    train: Callable[..., Array],
+    copies: Sequence[Sequence[Array]],
+    flags: Flags,
+    raw_decay: bool = False,
+) -> Result:
+    """Times `infer`, and `train` with its backward pass, on each of `copies` in one program."""
+
+    def compile_chain(function: Callable[..., Any], count: int) -> Any:
+        chain = jax.jit(lambda copies, flags: [function(*arrays, **flags) for arrays in copies])
+        return chain.lower(copies[:count], flags).compile()
+
+    times, results = [], []
+    for function in (lambda *arrays, **flags: [infer(*arrays[:-1], **flags)], with_backward(train)):
+        program = compile_chain(function, len(copies))
+        times.append(milliseconds(functools.partial(program, copies, flags)) / len(copies))
+        results.append([tail(x) for x in program(copies, flags)[0]])
+    single = program if len(copies) == 1 else compile_chain(with_backward(train), 1)
+    return {
+        "ms": times,
+        "error": sequence_errors(copies[0], flags, results[0][0], results[1], raw_decay),
+        "extra_bytes": single.memory_analysis().temp_size_in_bytes,
+    }
+
+
+def tail(x: Array) -> np.ndarray:
+    """The end of the last row's last head, in float64."""
+    return np.asarray(_tail(x)).astype(np.float64)
+
+
+_tail = jax.jit(lambda x: x[-1:, -2 * WINDOW :, -1:])
+
+
+@functools.partial(jax.jit, static_argnames="raw_decay")
+def _definition(arrays: Sequence[Array], flags: Flags, raw_decay: bool) -> list[Array]:
+    def forward(r: Array, w: Array, *rest: Array, **flags: Any) -> Array:
+        w = -jnp.exp(w) if raw_decay else w
+        return jax_rwkv.wkv7(r, w, *rest, **flags, implementation="reference")[0]
+
+    return with_backward(forward)(*arrays, **flags)
+
+
+def sequence_errors(
+    arrays: Sequence[Array],
+    flags: Flags,
+    inferred: np.ndarray,
+    trained: Sequence[np.ndarray],
+    raw_decay: bool = False,
+) -> list[float]:
+    """The worse error of the two y, and that of the worst gradient, from tails of the results."""
+    inputs = [tail(x) for x in arrays]
+    real = np.ones(inputs[0].shape[:2], bool)
+    flags = {"mask": real, "reset": ~real} | {
+        name: np.asarray(x)[-1:, -2 * WINDOW :] for name, x in flags.items()
+    }
+    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+        expected = jax.device_get(_definition(inputs, flags, raw_decay))
+    errors = [
+        _error(x[:, -WINDOW:], reference[:, -WINDOW:])
+        for x, reference in zip([inferred, *trained], [expected[0], *expected], strict=True)
+    ]
+    return [float(np.max(errors[:2])), float(np.max(errors[2:]))]
+
+
+def _error(x: np.ndarray, reference: np.ndarray) -> float:
+    return float(np.linalg.norm(x - reference) / np.linalg.norm(reference))
+
+
+def _measure_step(row: Row, bandwidth: float) -> Result:
+    batch, heads, size = row.shape
+    tokens = [make_inputs(row, offset)[:-1] for offset in range(STEPS)]
+    rows = batch * (row.pool_factor or 1)
+    places = np.random.default_rng(1).permutation(rows)[:batch] if row.pool_factor else range(batch)
+    slots = jax.device_put(np.asarray(places, np.int32)) if row.pool_factor else None
+    state = _lay_out(_pattern(size)[0], 0, (rows, heads, size, size), "float32")
+
+    def decode(state: Any, tokens: Any, slots: Any, implementation: Any) -> tuple[Any, Any]:
+        outputs = []
+        for r, w, k, v, a, b in tokens:
+            y, state = jax_rwkv.wkv7_step(
+                r, w, k, v, a, b, state, slots=slots, implementation=implementation
+            )
+            # As in decoding, each step's state goes to memory.
+            state = jax.lax.optimization_barrier(state)
+            outputs.append(y)
+        return state, outputs
+
+    def one_head(x: Array, index: int) -> np.ndarray:
+        return np.asarray(x[index])[None, -1:].astype(np.float64)
+
+    chain = functools.partial(decode, implementation=row.implementation)
+    program: Any = jax.jit(chain, donate_argnums=0).lower(state, tokens, slots).compile()
+    start = one_head(state, places[-1]), jax.tree.map(lambda x: one_head(x, -1), tokens)
+    state, outputs = program(state, tokens, slots)
+    actual = one_head(state, places[-1]), one_head(outputs[-1], -1)
+    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+        expected_state, expected_y = jax.device_get(decode(*start, None, "reference"))
+
+    def call() -> Any:
+        nonlocal state
+        state, outputs = program(state, tokens, slots)
+        return outputs
+
+    moved = 2 * state.nbytes * batch // rows + sum(x.nbytes for x in tokens[0]) + outputs[0].nbytes
+    return {
+        "ms": [milliseconds(call) / STEPS],
+        "floor_ms": [1e3 * moved / bandwidth],
+        "error": [float(np.max([*map(_error, actual, (expected_state, expected_y[-1]))]))],
+        "extra_bytes": program.memory_analysis().temp_size_in_bytes,
+    }

@@ -1,0 +1,49 @@
+"""The benchmark commands run, check what they time, and render what they saved."""
+
+import importlib
+import json
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+import jax_rwkv
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture
+def benchmarks(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    importlib.import_module("benchmarks.__main__")
+    return importlib.import_module("benchmarks")
+
+
+def test_tiny_rows_are_measured_saved_and_rendered(benchmarks, tmp_path, capsys):
+    out, page = tmp_path / "run.json", tmp_path / "benchmarks.md"
+    groups = ["--groups", "shapes", "step", "variants", "scan"]
+    for match, count in [("slots", 1), ("(8, 4096, 64, 64)", 6)]:
+        assert benchmarks.__main__.main([*groups, "--match", match, "--tiny", f"--out={out}"]) == 0
+        rows = json.loads(out.read_text())["rows"]
+        assert len(rows) == count
+        printed = capsys.readouterr().out
+        for row in rows:
+            assert row["name"] in printed
+            assert all(0 < error < 8e-3 for error in row["error"])
+    # 7 passes over a tensor forward, and 13 backward.
+    assert rows[0]["floor_ms"][1] / rows[0]["floor_ms"][0] == pytest.approx(20 / 7)
+
+    page.write_text((ROOT / "docs" / "benchmarks.md").read_text())
+    for _ in range(2):
+        benchmarks.report.main([str(out), "--page", str(page)])
+    assert all(page.read_text().count(f"| {row['name']} |") == 1 for row in rows)
+    assert rows[0]["name"] in ElementTree.parse(page.with_suffix(".svg")).getroot().itertext()
+
+
+def test_a_wrong_result_shows_as_error(benchmarks):
+    def doubled(*inputs):
+        return 2 * jax_rwkv.wkv7(*inputs, implementation="cuda")[0]
+
+    arrays = benchmarks.wkv7.make_inputs(benchmarks.rows.Row((1, 600, 1, 64)))
+    result = benchmarks.wkv7.measure_jax(doubled, doubled, [arrays], {})
+    assert result["error"] == pytest.approx([1, 1], abs=0.02)
