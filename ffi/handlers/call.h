@@ -3,6 +3,7 @@
 
 #include <cuda_runtime.h>
 
+#include <algorithm>
 #include <limits>
 #include <sstream>
 #include <string>
@@ -18,6 +19,11 @@ namespace ffi = xla::ffi;
 // What a buffer must be. An optional one may also be empty, and then reads as null.
 struct Expected {
   Expected optional() const { return {type, elements, alignment, true}; }
+
+  // For a kernel that accesses it one element at a time.
+  Expected by_element() const {
+    return {type, elements, std::max<int>(ffi::ByteWidth(type), 1), is_optional};
+  }
 
   ffi::DataType type;
   int64_t elements;
@@ -52,6 +58,8 @@ class Call {
 
   ffi::AnyBuffer peek(size_t operand) const { return *operands_.get<ffi::AnyBuffer>(operand); }
 
+  ffi::AnyBuffer peek_result(size_t result) const { return **results_.get<ffi::AnyBuffer>(result); }
+
   template <class Element = void>
   const Element* operand(const char* name, const Expected& expected) {
     return static_cast<const Element*>(checked(name, peek(next_operand_++), expected));
@@ -59,8 +67,7 @@ class Call {
 
   template <class Element = void>
   Element* result(const char* name, const Expected& expected) {
-    return static_cast<Element*>(
-        checked(name, **results_.get<ffi::AnyBuffer>(next_result_++), expected));
+    return static_cast<Element*>(checked(name, peek_result(next_result_++), expected));
   }
 
   DType dtype(const char* name, ffi::DataType type) {
@@ -92,6 +99,7 @@ class Call {
 
  private:
   void* checked(const char* name, ffi::AnyBuffer buffer, const Expected& expected) {
+    if (!ok()) return nullptr;
     const int64_t elements = buffer.element_count();
     if (expected.is_optional && elements == 0) return nullptr;
     require(buffer.element_type() == expected.type && elements == expected.elements, name,

@@ -10,8 +10,15 @@ struct Target {
   void* handler;  // An XLA_FFI_Handler.
 };
 
-std::vector<Target> wkv7_targets();
+std::vector<Target> matrix_state_targets();
+std::vector<Target> wkv4_targets();
 
-inline std::vector<Target> all_targets() { return wkv7_targets(); }
+inline std::vector<Target> all_targets() {
+  std::vector<Target> all;
+  for (const auto& family : {matrix_state_targets(), wkv4_targets()}) {
+    all.insert(all.end(), family.begin(), family.end());
+  }
+  return all;
+}
 
 }  // namespace jax_rwkv

@@ -12,6 +12,15 @@ struct alignas(16) Quad {
   float at[4];
 };
 
+// x + factor y.
+__device__ inline Quad add_scaled(Quad x, float factor, const Quad& y) {
+#pragma unroll
+  for (int e = 0; e < 4; ++e) x.at[e] += factor * y.at[e];
+  return x;
+}
+
+constexpr float kLog2E = 1.4426950408889634f;
+
 template <class T>
 constexpr bool kIsBFloat16 = std::is_same_v<T, BFloat16>;
 template <class T>

@@ -106,16 +106,35 @@ __device__ inline SplitFragment split(const Accumulator& x) {
   return {high, pack(x - unpack(high))};
 }
 
+// 16 numbers in memory, one for each column or for each row.
+__device__ inline Accumulator by_column(const float* numbers) {
+  const float2 near = reinterpret_cast<const float2&>(numbers[column_of(0)]);
+  const float2 far = reinterpret_cast<const float2&>(numbers[column_of(4)]);
+  return {{near.x, near.y, near.x, near.y, far.x, far.y, far.x, far.y}};
+}
+__device__ inline PerRow by_row(const float* numbers) {
+  return {{numbers[row_of(0)], numbers[row_of(2)]}};
+}
+
+// Adds this lane's part of each row.
+__device__ inline void add_rows(PerRow& sum, const Accumulator& x) {
+  sum.at[0] += (x.at[0] + x.at[1]) + (x.at[4] + x.at[5]);
+  sum.at[1] += (x.at[2] + x.at[3]) + (x.at[6] + x.at[7]);
+}
+
+__device__ inline PerRow across_lanes(PerRow sum) {
+  for (float& part : sum.at) {
+    part += __shfl_xor_sync(kWholeWarp, part, 1);
+    part += __shfl_xor_sync(kWholeWarp, part, 2);
+  }
+  return sum;
+}
+
 // Every element becomes the sum of its row.
 __device__ inline Accumulator row_sums(const Accumulator& x) {
-  PerRow sum;
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const float* own = x.at + 2 * half;
-    sum.at[half] = (own[0] + own[1]) + (own[4] + own[5]);
-    sum.at[half] += __shfl_xor_sync(kWholeWarp, sum.at[half], 1);
-    sum.at[half] += __shfl_xor_sync(kWholeWarp, sum.at[half], 2);
-  }
+  PerRow sum{};
+  add_rows(sum, x);
+  sum = across_lanes(sum);
   return accumulator_of([&](int i) { return sum.at[row_half(i)]; });
 }
 
@@ -155,6 +174,10 @@ __device__ inline Fragment column_mask(uint32_t columns) {
 }
 __device__ inline Accumulator keep_columns(const Accumulator& x, uint32_t columns) {
   return keep_where(x, [=](int, int column) { return columns >> column & 1; });
+}
+
+__device__ inline Accumulator diagonal(const Accumulator& x) {
+  return keep_where(x, [](int row, int column) { return row == column; });
 }
 
 __device__ inline Accumulator keep_finite(const Accumulator& x) {

@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <type_traits>
 
-#include "kernels/common/sequence.h"
+#include "kernels/common/dtypes.h"
 
 namespace jax_rwkv {
 
@@ -59,11 +59,6 @@ cudaError_t launch(void (*kernel)(Arguments...), dim3 grid, int threads, int sha
   return cudaLaunchKernelEx(&config, kernel, arguments...);
 }
 
-// Block x is a (row, head), and block y a segment of its sequence.
-inline dim3 head_grid(const Sequences& all, int segments = 1) {
-  return dim3(all.batch * all.heads, segments);
-}
-
 template <class Shared>
 constexpr int shared_bytes() {
   static_assert(sizeof(Shared) <= kPortableSharedBytes);
@@ -75,30 +70,6 @@ template <class Visit>
 cudaError_t with_type(DType dtype, Visit visit) {
   if (dtype == DType::kFloat32) return visit(float{});
   return dtype == DType::kBFloat16 ? visit(BFloat16{}) : visit(Float16{});
-}
-
-// Calls visit with 64 or 128, as a constant: the smaller that holds `head_size`.
-template <class Visit>
-cudaError_t with_head_size(int head_size, Visit visit) {
-  return head_size <= 64 ? visit(std::integral_constant<int, 64>{})
-                         : visit(std::integral_constant<int, 128>{});
-}
-
-// Calls Kernels<T, W, N>::launch, for 16-bit activations T and log decays W, which are T or float.
-template <template <class, class, int> class Kernels, class Call>
-cudaError_t launch_chunked(const Call& call, cudaStream_t stream) {
-  Device device;
-  if (const cudaError_t status = query(device)) return status;
-  const Sequences& all = call.sequences;
-  const auto with_types = [&](auto t, auto w) {
-    return with_head_size(all.head_size, [&](auto n) {
-      return Kernels<decltype(t), decltype(w), decltype(n)::value>::launch(call, device, stream);
-    });
-  };
-  const auto with_decay = [&](auto t) {
-    return all.decay_dtype == DType::kFloat32 ? with_types(t, float{}) : with_types(t, t);
-  };
-  return all.dtype == DType::kBFloat16 ? with_decay(BFloat16{}) : with_decay(Float16{});
 }
 
 }  // namespace jax_rwkv

@@ -13,12 +13,6 @@
 
 namespace jax_rwkv::wkv7 {
 
-// U^T and Y^T, or Z^T and dV^T: [value, token].
-struct Advanced {
-  Fragment solved;
-  Accumulator output;
-};
-
 // `given` is V^T or dY^T.
 template <Direction kDirection, int N>
 __device__ inline Advanced advance(ValueRows<N>& state, Keyed<HalfTile<N>>& keyed,

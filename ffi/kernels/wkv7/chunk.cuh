@@ -1,8 +1,8 @@
 // The data of the chunked kernels, in the notation of docs/kernels.md.
 #pragma once
 
-#include "kernels/common/decay.cuh"
-#include "kernels/common/state_rows.cuh"
+#include "kernels/matrix_state/decay.cuh"
+#include "kernels/matrix_state/state_rows.cuh"
 #include "kernels/wkv7/inputs.cuh"
 
 namespace jax_rwkv::wkv7 {
@@ -20,24 +20,23 @@ struct Prepared {
   bool steep;
 };
 
-// A chunk in a pass that only advances a state.
-template <class W, int N>
-struct SweepSlot {
-  Keyed<HalfTile<N>> keyed;
-  HalfTile<N> v;  // Or dY.
-  union {
-    Tile<W, N> w;
-    Prepared<N> prepared;
-  };
+// U^T and Y^T, or Z^T and dV^T: [value, token].
+struct Advanced {
+  Fragment solved;
+  Accumulator output;
 };
 
 // What the forward pass saves of a span.
 template <int N>
 struct Record {
+  __device__ void save(int c, const Advanced& advanced) {
+    u[c].write(warp_index(), advanced.solved);
+  }
+
   SavedState<N> entry;
   FragmentStore<kSlices<N>> u[kSpanChunks<N>];  // U^T.
 };
-static_assert(sizeof(Record<64>) == 2 * record_elements(DType::kBFloat16, 64));
-static_assert(sizeof(Record<128>) == 2 * record_elements(DType::kBFloat16, 128));
+static_assert(sizeof(Record<64>) == 2 * Wkv7::record_elements(DType::kBFloat16, 64));
+static_assert(sizeof(Record<128>) == 2 * Wkv7::record_elements(DType::kBFloat16, 128));
 
 }  // namespace jax_rwkv::wkv7

@@ -1,7 +1,7 @@
 // The six inputs of a chunk, as every sequence kernel holds them in shared memory.
 #pragma once
 
-#include "kernels/common/sequence.cuh"
+#include "kernels/matrix_state/sequence.cuh"
 #include "kernels/wkv7/launch.h"
 
 namespace jax_rwkv::wkv7 {

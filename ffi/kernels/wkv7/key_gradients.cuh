@@ -29,8 +29,11 @@ __device__ inline void cut_at_documents(BoundaryTerms& terms, ChunkFlags flags) 
   }
 }
 
-__device__ inline Accumulator diagonal(const Accumulator& x) {
-  return keep_where(x, [](int row, int column) { return row == column; });
+// For x[channel, token], adds to each token t the sum of x over the tokens s under mask[t, s].
+__device__ inline void add_run_sums(Accumulator& sum, const Accumulator& x, const Fragment& mask) {
+  const SplitFragment parts = split(x);
+  add_product(sum, parts.low, ones(mask));
+  add_product(sum, parts.high, ones(mask));
 }
 
 // The backward pass of add_pairings. `d_pairing(which, transposed)` gives a pairing's gradient.

@@ -148,20 +148,4 @@ __device__ inline void prepare(Keyed<HalfTile<N>>& tiles, Tile<W, N>& logs, Chun
   }
 }
 
-// The stages that the forward pass and the summaries share; see sweep.cuh.
-template <class T, class W, int N>
-struct SweepStages {
-  using Slot = SweepSlot<W, N>;
-
-  __device__ void fetch(Slot& slot, const ChunkMover<N>& mover) const {
-    fetch_inputs(slot, inputs, mover);
-  }
-  __device__ static void prepare(Slot& slot, ChunkFlags flags) {
-    convert_to_bfloat16<T>(slot.v);
-    wkv7::prepare<T>(slot.keyed, slot.w, flags, slot.prepared);
-  }
-
-  const Inputs& inputs;
-};
-
 }  // namespace jax_rwkv::wkv7

@@ -8,6 +8,16 @@
 
 namespace jax_rwkv {
 
+// N numbers in memory, by element or by quad.
+template <int N>
+struct Vector {
+  __device__ float& operator[](int i) { return quads[i / 4].at[i % 4]; }
+  __device__ float operator[](int i) const { return quads[i / 4].at[i % 4]; }
+  __device__ Quad operator()(int i) const { return quads[i]; }
+
+  Quad quads[N / 4];
+};
+
 template <int N>
 struct StatePatch {
   static constexpr int kKeyQuads = N / 32;
@@ -25,8 +35,8 @@ struct StatePatch {
   }
 
   // x^T S, for the N numbers of x. `x(i)` is their quad i.
-  template <class Vector>
-  __device__ Quad read(Vector x) const {
+  template <class Keys>
+  __device__ Quad read(const Keys& x) const {
     Quad sum{};
 #pragma unroll
     for (int i = 0; i < kKeyQuads; ++i) {
@@ -36,25 +46,43 @@ struct StatePatch {
         sum.at[e % 4] += weights.at[e / 4] * rows[4 * i + e / 4].at[e % 4];
     }
 #pragma unroll
-    for (int e = 0; e < 12; ++e)
-      sum.at[e % 4] += __shfl_xor_sync(kWholeWarp, sum.at[e % 4], 4 << e / 4);
+    for (float& part : sum.at) part = sum_over_keys(part);
     return sum;
   }
 
+  // The sum over keys of x y z.
+  template <class X, class Y, class Z>
+  __device__ static float dot(const X& x, const Y& y, const Z& z) {
+    float sum = 0.0f;
+#pragma unroll
+    for (int i = 0; i < kKeyQuads; ++i) {
+      const Quad xs = x(key_quad(i)), ys = y(key_quad(i)), zs = z(key_quad(i));
+#pragma unroll
+      for (int e = 0; e < 4; ++e) sum += xs.at[e] * ys.at[e] * zs.at[e];
+    }
+    return sum_over_keys(sum);
+  }
+
+  __device__ static float sum_over_keys(float part) {
+#pragma unroll
+    for (int lanes = 4; lanes < 32; lanes *= 2) part += __shfl_xor_sync(kWholeWarp, part, lanes);
+    return part;
+  }
+
   // S += x values^T.
-  template <class Vector>
-  __device__ void write(Vector x, const Quad& values) {
+  template <class Keys>
+  __device__ void write(const Keys& x, const Quad& values) {
     update(x, [&](float& s, float weight, int value) { s = fmaf(weight, values.at[value], s); });
   }
 
   // S = diag(x) S.
-  template <class Vector>
-  __device__ void scale(Vector x) {
+  template <class Keys>
+  __device__ void scale(const Keys& x) {
     update(x, [](float& s, float weight, int) { s *= weight; });
   }
 
-  template <class Vector, class Change>
-  __device__ void update(Vector x, Change change) {
+  template <class Keys, class Change>
+  __device__ void update(const Keys& x, Change change) {
 #pragma unroll
     for (int i = 0; i < kKeyQuads; ++i) {
       const Quad weights = x(key_quad(i));

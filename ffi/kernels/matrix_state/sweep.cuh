@@ -5,9 +5,9 @@
 // batches in shared memory, the next arrives meanwhile.
 #pragma once
 
-#include "kernels/common/launch.cuh"
-#include "kernels/common/sequence.cuh"
-#include "kernels/common/state_rows.cuh"
+#include "kernels/matrix_state/launch.cuh"
+#include "kernels/matrix_state/sequence.cuh"
+#include "kernels/matrix_state/state_rows.cuh"
 
 namespace jax_rwkv {
 
@@ -16,8 +16,10 @@ constexpr int kMaxBatchChunks = 4;
 
 struct Pipeline {
   // The deepest that fits the device.
-  template <class Slot, int N>
+  template <class Rule>
   static Pipeline of(const Device& device) {
+    using Slot = typename Rule::Slot;
+    constexpr int N = Rule::kHeadSize;
     static_assert(kSpanChunks<N> * sizeof(Slot) <= kPortableSharedBytes);
     constexpr int kBytes = sizeof(Slot);
     const int room = device.shared_bytes_per_block / kBytes;
@@ -29,14 +31,17 @@ struct Pipeline {
   int batch_chunks, batches, shared_bytes;
 };
 
-// `stages` has a type Slot, fetch(slot, mover) and prepare(slot, flags). `advance(slot, chunk)` is
-// called for the chunks from `first` to before `end`, in order or in reverse, and `drain(slot,
-// mover)` once all warps have done that. Both bounds are multiples of a span.
-template <Direction kDirection, int N, class Stages, class Advance, class Drain>
+// A `Rule` is a version of WKV at one Activation type and kHeadSize. It has a Slot for a chunk, and
+// fetch(slot, inputs, mover), prepare(slot, inputs, flags) and advance<direction>(state, slot,
+// V^T).
+//
+// `advance(slot, chunk)` is called for the chunks from `first` to before `end`, in order or in
+// reverse, and `drain(slot, mover)` once all warps have done that. Both bounds are whole spans.
+template <Direction kDirection, class Rule, int N, class Advance, class Drain>
 __device__ inline void sweep(const HeadSequence<N>& sequence, int first, int end,
-                             const Pipeline& pipeline, const Stages& stages, Advance advance,
+                             const Pipeline& pipeline, const Inputs& inputs, Advance advance,
                              Drain drain) {
-  using Slot = typename Stages::Slot;
+  using Slot = typename Rule::Slot;
   const int batch = kSpanChunks<N> == kMaxBatchChunks ? kMaxBatchChunks : pipeline.batch_chunks;
   const int steps = end - first, ring = batch * pipeline.batches;
   const auto chunk_at = [&](int step) {
@@ -57,7 +62,9 @@ __device__ inline void sweep(const HeadSequence<N>& sequence, int first, int end
       }
     }
   };
-  const auto fetch = [&](Slot& slot, const ChunkMover<N>& mover) { stages.fetch(slot, mover); };
+  const auto fetch = [&](Slot& slot, const ChunkMover<N>& mover) {
+    Rule::fetch(slot, inputs, mover);
+  };
 
   FlagWindow<kDirection> next_flags(sequence, chunk_at(0));
 #pragma unroll 1
@@ -73,7 +80,7 @@ __device__ inline void sweep(const HeadSequence<N>& sequence, int first, int end
     pipeline.batches == 2 ? ptx::wait_for_copies<1>() : ptx::wait_for_copies<0>();
     __syncthreads();
 
-    if (warp_index() < count) stages.prepare(slots[warp_index()], flags[warp_index()]);
+    if (warp_index() < count) Rule::prepare(slots[warp_index()], inputs, flags[warp_index()]);
     next_flags = {sequence, chunk_at(step + batch)};
     __syncthreads();
 

@@ -1,30 +1,11 @@
 // One head's sequence, chunk by chunk: which tokens count, and their copies to and from tiles.
 #pragma once
 
-#include "kernels/common/sequence.h"
+#include "kernels/common/flags.cuh"
 #include "kernels/common/tiles.cuh"
+#include "kernels/matrix_state/call.h"
 
 namespace jax_rwkv {
-
-static_assert(kChunkTokens == kFragmentSize);
-
-// Sets of a chunk's tokens, a bit for each. Tokens past the sequence's end are padding.
-struct ChunkFlags {
-  __device__ bool any() const { return bits != 0; }
-  __device__ uint32_t real() const { return ~bits & 0xffff; }
-  __device__ uint32_t resets() const { return bits >> 16; }
-
-  // The tokens that read the state on entry, and those that write the state on exit.
-  __device__ uint32_t first_document() const { return real() & ~resets() & (resets() - 1); }
-  __device__ uint32_t last_document() const { return real() & (~0u << (31 - __clz(resets() | 1))); }
-
-  __device__ Fragment same_document() const {
-    const auto document = [this](int token) { return __popc(resets() & ((2u << token) - 1)); };
-    return mask_where([&](int t, int s) { return document(t) == document(s); });
-  }
-
-  uint32_t bits;
-};
 
 // A thread's share in moving one chunk between [B, T, H, N] tensors and tiles, in a block of 2 N
 // threads. A thread always moves the same pieces, so it may refill a tile that it has just drained
@@ -60,6 +41,9 @@ struct ChunkMover {
       if (exists) const_cast<uint4*>(row_in<Element>(tensor))[piece] = real ? value : uint4{};
     });
   }
+
+  // For a [batch, heads, N] array that holds the same row for every token.
+  __device__ ChunkMover timeless() const { return {row, int64_t{blockIdx.x} * N, exists, real}; }
 
   template <class Element>
   __device__ const uint4* row_in(const void* tensor) const {
@@ -97,9 +81,7 @@ class HeadSequence {
   __device__ int64_t offset(int token) const { return origin_ + token * stride_; }
 
   __device__ ChunkFlags flags(int chunk) const {
-    const int remaining = min(max(time_ - chunk * kChunkTokens, 0), kChunkTokens);
-    const uint32_t given = flags_ && chunk >= 0 && remaining > 0 ? __ldg(flags_ + chunk) : 0;
-    return {given | (0xffffu << remaining & 0xffffu)};
+    return chunk_flags(flags_ ? flags_ + chunk : nullptr, chunk, time_);
   }
 
   __device__ ChunkMover<N> mover(int chunk, ChunkFlags flags,

@@ -1,8 +1,8 @@
 // A head's state in the chunked kernels, where each warp holds 16 of its values or 16 of its keys.
 #pragma once
 
-#include "kernels/common/sequence.h"
 #include "kernels/common/tiles.cuh"
+#include "kernels/matrix_state/call.h"
 
 namespace jax_rwkv {
 

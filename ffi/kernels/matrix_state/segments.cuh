@@ -10,7 +10,7 @@
 
 #include <cmath>
 
-#include "kernels/common/sweep.cuh"
+#include "kernels/matrix_state/sweep.cuh"
 
 namespace jax_rwkv {
 
@@ -81,19 +81,21 @@ struct Split {
 };
 
 // Q is the state after a segment that starts empty. P is what becomes of the identity if nothing is
-// written. `Summary` has the stages of a sweep, and advance(slot, offset, transition).
-template <class Summary, class Inputs>
-__global__ void __launch_bounds__(2 * Summary::kHeadSize, 1)
+// written. Going backward, dY takes V's place among the inputs.
+template <Direction kDirection, class Rule>
+__global__ void __launch_bounds__(2 * Rule::kHeadSize, 1)
     summary_kernel(const Split split, const Inputs inputs, const Pipeline pipeline) {
-  constexpr int N = Summary::kHeadSize;
+  constexpr int N = Rule::kHeadSize;
   const HeadSequence<N> sequence(split.sequences);
-  const Segment<N> segment(sequence, split.index(Summary::kDirection, blockIdx.y), split.segments);
+  const Segment<N> segment(sequence, split.index(kDirection, blockIdx.y), split.segments);
   ValueRows<N> offset{}, transition;
   transition.for_elements([](float& x, int row, int column) { x = row == column; });
-  sweep<Summary::kDirection>(
-      sequence, segment.first, segment.end, pipeline, Summary{{inputs}},
-      [&](auto& slot, int) { Summary::advance(slot, offset, transition); },
-      [](auto&, const auto&) {});
+  const auto advance = [&](typename Rule::Slot& slot, int) {
+    Rule::template advance<kDirection>(offset, slot, load_transposed<kLeft>(slot.v, warp_index()));
+    Rule::template advance<kDirection>(transition, slot, {});
+  };
+  sweep<kDirection, Rule>(sequence, segment.first, segment.end, pipeline, inputs, advance,
+                          [](auto&, const auto&) {});
   const auto stash = [&](ValueRows<N>& rows, Stashed matrix) {
     rows.for_elements([&](float x, int row, int column) {
       segment.stashed(split.stash, matrix, row, column) = x;
@@ -145,19 +147,19 @@ __global__ void __launch_bounds__(4 * N)
 }
 
 // Leaves each segment's entry state in the stash, unless there is only one segment.
-template <class Summary, class Inputs>
+template <Direction kDirection, class Rule>
 cudaError_t find_entry_states(const Split& split, const Inputs& inputs, const Device& device,
                               cudaStream_t stream) {
   if (split.segments == 1) return cudaSuccess;
-  constexpr int N = Summary::kHeadSize;
-  const Pipeline pipeline = Pipeline::of<typename Summary::Slot, N>(device);
+  constexpr int N = Rule::kHeadSize;
+  const Pipeline pipeline = Pipeline::of<Rule>(device);
   if (const cudaError_t status =
-          launch(summary_kernel<Summary, Inputs>, head_grid(split.sequences, split.segments - 1),
+          launch(summary_kernel<kDirection, Rule>, head_grid(split.sequences, split.segments - 1),
                  2 * N, pipeline.shared_bytes, stream, split, inputs, pipeline)) {
     return status;
   }
   return launch(chain_kernel<N>, head_grid(split.sequences, kSlices<N>), 4 * N,
-                shared_bytes<Quad[N][4]>(), stream, split, Summary::kDirection);
+                shared_bytes<Quad[N][4]>(), stream, split, kDirection);
 }
 
 }  // namespace jax_rwkv

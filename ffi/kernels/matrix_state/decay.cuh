@@ -42,7 +42,6 @@ __device__ inline Fragment neighbour_mask(int group) {
 __device__ inline int next_group(int group) { return max(2 * group, 1); }
 
 __device__ inline Accumulator exp(const Accumulator& x, float sign = 1.0f) {
-  constexpr float kLog2E = 1.4426950408889634f;
   return accumulator_of([&](int i) { return ptx::exp2(x.at[i] * (sign * kLog2E)); });
 }
 __device__ inline Accumulator exp_of_negative(const Accumulator& x) { return exp(x, -1.0f); }
@@ -83,7 +82,7 @@ class LogDecays {
     return sum_under(mask_where([](int, int) { return true; }));
   }
 
- private:
+  // For each token t, over the tokens s under mask[t, s].
   __device__ Accumulator sum_under(const Fragment& mask) const {
     Accumulator result{};
     const auto add = [&](const Fragment& part) {
@@ -95,6 +94,7 @@ class LogDecays {
     return result;
   }
 
+ private:
   SplitFragment w_;
 };
 
@@ -116,8 +116,8 @@ struct ChunkDecay {
       const int slice = lane_index() / 4;
       const Accumulator x = exp(own_);
       if (slice < kSlices<N>) {
-        decay.pair(slice, 0) = {x.at[0], x.at[1]};
-        decay.pair(slice, 4) = {x.at[4], x.at[5]};
+        reinterpret_cast<float2&>(decay.at[slice][column_of(0)]) = {x.at[0], x.at[1]};
+        reinterpret_cast<float2&>(decay.at[slice][column_of(4)]) = {x.at[4], x.at[5]};
       }
     }
 
@@ -126,26 +126,10 @@ struct ChunkDecay {
   };
 
   // For a matrix whose columns, or rows, are a slice's channels.
-  __device__ Accumulator by_column(int slice) {
-    const float2 near = pair(slice, 0), far = pair(slice, 4);
-    return {{near.x, near.y, near.x, near.y, far.x, far.y, far.x, far.y}};
-  }
-  __device__ PerRow by_row(int slice) const {
-    return {{at[slice][row_of(0)], at[slice][row_of(2)]}};
-  }
-
-  __device__ float2& pair(int slice, int i) {
-    return reinterpret_cast<float2&>(at[slice][column_of(i)]);
-  }
+  __device__ Accumulator by_column(int slice) const { return jax_rwkv::by_column(at[slice]); }
+  __device__ PerRow by_row(int slice) const { return jax_rwkv::by_row(at[slice]); }
 
   alignas(16) float at[kSlices<N>][kFragmentSize];
 };
-
-// For x[channel, token], adds to each token t the sum of x over the tokens s under mask[t, s].
-__device__ inline void add_run_sums(Accumulator& sum, const Accumulator& x, const Fragment& mask) {
-  const SplitFragment parts = split(x);
-  add_product(sum, parts.low, ones(mask));
-  add_product(sum, parts.high, ones(mask));
-}
 
 }  // namespace jax_rwkv

@@ -1,0 +1,74 @@
+// Calls of the kernels whose state is a matrix for each head: WKV-5, WKV-6 and WKV-7.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "kernels/common/dtypes.h"
+#include "kernels/common/flags.h"
+#include "kernels/common/slots.h"
+
+namespace jax_rwkv {
+
+// The forward pass leaves the backward pass a record for each head and span of tokens, in bfloat16
+// for 16-bit inputs and in float32 otherwise. It starts with the state on entry.
+constexpr int span_tokens(DType dtype, int head_size) {
+  return dtype == DType::kFloat32 ? kChunkTokens : 4096 / head_size;
+}
+
+// Tensors are [batch, time, heads, head_size]. The head size is 64 or 128.
+struct Sequences {
+  int64_t batch;
+  int time, heads, head_size;
+  DType dtype, decay_dtype;
+  const uint32_t* flags;  // [batch, heads, chunks], or null.
+};
+
+struct Inputs {
+  const void *r, *w, *k, *v;
+  const void *a, *b;    // WKV-7.
+  const float* u;       // WKV-5 and WKV-6: [batch, heads, head_size].
+  bool constant_decay;  // WKV-5: w is like u.
+};
+
+struct Gradients {
+  void *r, *w, *k, *v, *a, *b;
+  // WKV-5 and WKV-6: [batch, heads, partials, 2, head_size]. Summed over partials, of which there
+  // are at least two, these are the gradients of u and of a constant w.
+  float* sums;
+  int partials;
+};
+
+// States are [batch, heads, key, value].
+struct ForwardCall {
+  Sequences sequences;
+  Inputs inputs;
+  const float* state;  // Null for the empty state. May equal final_state.
+  void* y;
+  float* final_state;
+  void* records;  // Null for inference.
+};
+
+struct BackwardCall {
+  Sequences sequences;
+  Inputs inputs;
+  const void* records;
+  const void* dy;
+  const float* d_final_state;  // Null for zeros.
+  Gradients gradients;
+  float* d_state;  // Null if it is not wanted.
+  float* scratch;  // A state's worth for float32 inputs; otherwise unused.
+};
+
+// Inputs are [batch, heads, head_size], with any head size up to 128.
+struct StepCall {
+  int64_t batch;
+  int heads, head_size;
+  DType dtype, decay_dtype;
+  Inputs inputs;
+  const float* state;  // [pool_size, heads, key, value]. May equal new_state.
+  StateSlots rows;
+  void* y;
+  float* new_state;
+};
+
+}  // namespace jax_rwkv

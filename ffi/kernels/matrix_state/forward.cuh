@@ -1,0 +1,57 @@
+// The chunked forward pass, for 16-bit inputs.
+//
+// Work:     a block per (row, head, segment) sweeps its chunks.
+// Cost:     bound by memory.
+// Aliasing: final_state may equal state. Each element has one owner, or an earlier kernel reads it.
+#pragma once
+
+#include "kernels/matrix_state/segments.cuh"
+
+namespace jax_rwkv {
+
+// `Rule` is that of a sweep, with a Record that has the state on `entry` and save(c, advanced).
+template <class Rule>
+__global__ void __launch_bounds__(2 * Rule::kHeadSize, 1)
+    forward_kernel(const ForwardCall call, const Pipeline pipeline) {
+  constexpr int N = Rule::kHeadSize;
+  const HeadSequence<N> sequence(call.sequences);
+  const Segment<N> segment(sequence, blockIdx.y, gridDim.y);
+  auto* records = of_this_head(static_cast<typename Rule::Record*>(call.records),
+                               sequence.count(kSpanChunks<N> * kChunkTokens));
+  ValueRows<N> state;
+  segment.read_entry(state, of_this_head(call.state, N * N), call.y);
+
+  // Y takes V's place.
+  const auto advance = [&](typename Rule::Slot& slot, unsigned chunk) {
+    const int span = chunk / kSpanChunks<N>, c = chunk % kSpanChunks<N>;
+    if (records && c == 0) records[span].entry.write(state);
+    const auto advanced =
+        Rule::template advance<kForward>(state, slot, load_transposed<kLeft>(slot.v, warp_index()));
+    __syncwarp();
+    store_transposed<typename Rule::Activation>(slot.v, warp_index(), advanced.output);
+    if (records) records[span].save(c, advanced);
+  };
+  sweep<kForward, Rule>(sequence, segment.first, segment.end, pipeline, call.inputs, advance,
+                        [&](auto& slot, const auto& mover) { mover.drain(call.y, slot.v); });
+  if (blockIdx.y + 1 == gridDim.y) state.write(of_this_head(call.final_state, N * N));
+}
+
+template <template <class, class, int> class Rules>
+cudaError_t launch_forward(const ForwardCall& call, cudaStream_t stream) {
+  return with_rule<Rules>(call.sequences, [&](auto* tag, const Device& device) {
+    using Rule = std::remove_pointer_t<decltype(tag)>;
+    constexpr int kThreads = 2 * Rule::kHeadSize;
+    const Pipeline pipeline = Pipeline::of<Rule>(device);
+    const int resident = device.resident_blocks(kThreads, pipeline.shared_bytes);
+    const Split split{call.sequences, count_segments<kForward>(call.sequences, resident),
+                      call.state, call.y};
+    if (const cudaError_t status =
+            find_entry_states<kForward, Rule>(split, call.inputs, device, stream)) {
+      return status;
+    }
+    return launch(forward_kernel<Rule>, head_grid(call.sequences, split.segments), kThreads,
+                  pipeline.shared_bytes, stream, call, pipeline);
+  });
+}
+
+}  // namespace jax_rwkv
