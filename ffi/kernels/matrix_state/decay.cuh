@@ -11,9 +11,10 @@ namespace jax_rwkv {
 // Its exponential is 0 in float32, and unlike -inf it can be multiplied by 0.
 constexpr float kLowestLogDecay = -128.0f;
 
-// A chunk is steep if its log decays sum to less than this in some channel. In other chunks it is
-// safe to divide by a decay: the quotient stays under 1e14.
-constexpr float kSteepLogDecay = -32.0f;
+// A chunk is steep if the mean log decay of its tokens is below this in some channel. In other
+// chunks it is safe to divide by a decay, since the quotient stays under 1e14, and the decay's
+// gradient is large enough to be found as a difference.
+constexpr float kSteepLogDecay = -2.0f;
 
 // Which tokens s count for token t, within aligned groups of `group` tokens.
 enum Run { kUpTo, kBefore, kAfter, kFrom };

@@ -63,7 +63,7 @@ __device__ inline void prepare(Slot& slot, const float* u, ChunkFlags flags, Hal
   typename ChunkDecay<N>::Totals totals;
   Accumulator own{}, levels[kLevels]{};
   Raw next(slot, u, 0);
-#pragma unroll
+#pragma unroll 4
   for (int slice = 0; slice < kSlices<N>; ++slice) {
     const Raw raw = next;
     // The compiler will not move a load above the stores below.

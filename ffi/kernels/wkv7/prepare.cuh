@@ -60,7 +60,7 @@ __device__ inline PerPairing<Fragment> pair_mild_chunk(Keyed<HalfTile<N>>& tiles
   PerPairing<Accumulator> sums{};
   LogDecays<W, kTokenRows> next_w(logs, 0);
   Keyed<Fragment> next_raw = load_keyed<false>(tiles, 0);
-#pragma unroll
+#pragma unroll 4
   for (int slice = 0; slice < kSlices<N>; ++slice) {
     const LogDecays<W, kTokenRows> w = next_w;
     const Keyed<Fragment> raw = next_raw;
@@ -129,7 +129,7 @@ __device__ inline void prepare(Keyed<HalfTile<N>>& tiles, Tile<W, N>& logs, Chun
   for (int slice = 0; slice < kSlices<N>; ++slice) {
     totals.keep(slice, LogDecays<W, kTokenRows>(logs, slice).total());
   }
-  const bool steep = totals.any_below(kSteepLogDecay);
+  const bool steep = totals.any_below(kSteepLogDecay * __popc(flags.real()));
   PerPairing<Fragment> pairings =
       steep ? pair_steep_chunk<T>(tiles, logs) : pair_mild_chunk<T>(tiles, logs);
   if (flags.resets()) {
