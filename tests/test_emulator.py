@@ -1,0 +1,48 @@
+"""The emulator is held against real instructions, and runs the kernels under AddressSanitizer."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import emulator
+import jax
+import numpy as np
+import pytest
+
+PROBE = emulator.HERE / "probe.cu"
+
+
+def output_of(*command):
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def read_probe(program):
+    exact, approximate = output_of(program).splitlines()
+    return exact.split(), np.array(approximate.split(), float)
+
+
+# PTX for sm_80 runs on every supported card, and has its own form of stmatrix.
+@pytest.mark.gpu
+@pytest.mark.parametrize("architecture", ["native", "compute_80"])
+def test_each_twin_matches_its_cuda_instruction(architecture, tmp_path):
+    program = tmp_path / "probe"
+    output_of("nvcc", f"-arch={architecture}", f"-I{emulator.FFI}", PROBE, "-o", program)
+    real, twin = read_probe(program), read_probe(emulator.build([PROBE]))
+    assert twin[0] == real[0]
+    np.testing.assert_allclose(twin[1], real[1], rtol=4e-7)
+
+
+def test_no_access_strays_under_address_sanitizer():
+    if jax.default_backend() != "cpu":
+        pytest.skip("compute-sanitizer does this on a GPU")
+    runtimes = [
+        output_of("g++", f"-print-file-name={name}.so") for name in ("libasan", "libstdc++")
+    ]
+    environment = os.environ | {
+        "LD_PRELOAD": " ".join(path.strip() for path in runtimes),
+        "ASAN_OPTIONS": "detect_leaks=0",
+    }
+    command = [sys.executable, "-m", "pytest", "-qs", "-m", "sanitize", Path(__file__).parent]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
