@@ -6,7 +6,7 @@
 //
 // Work: each thread replays its chunk from the saved state and sums up what it sends back; the scan
 //       gives it the gradient on exit; it goes back through the chunk.
-// Cost: bound by arithmetic.
+// Cost: bound by arithmetic. It recomputes each token twice, as registers cannot hold the factors.
 #include "kernels/wkv4/scan.cuh"
 
 namespace jax_rwkv::wkv4 {
@@ -122,11 +122,9 @@ __global__ void __launch_bounds__(kThreads, 1)
       place.load<T>(tokens.k, in.k, chunk, flags);
       place.load<T>(tokens.v, in.v, chunk, flags);
       place.load<T>(tokens.dy, call.dy, chunk, flags);
-#ifndef NO_PREFETCH
       place.prefetch<T>(in.k, chunk - place.positions);
       place.prefetch<T>(in.v, chunk - place.positions);
       place.prefetch<T>(call.dy, chunk - place.positions);
-#endif
       own = tokens.replay(entry, exit_m, w, u, flags);
     });
 

@@ -39,10 +39,8 @@ __global__ void __launch_bounds__(kThreads, 2)
     with_flags(all_flags, [&](ChunkFlags flags) {
       place.load<T>(k, in.k, chunk, flags);
       place.load<T>(v, in.v, chunk, flags);
-#ifndef NO_PREFETCH
       place.prefetch<T>(in.k, chunk + place.positions);
       place.prefetch<T>(in.v, chunk + place.positions);
-#endif
 #pragma unroll
       for (int t = 0; t < kChunkTokens; ++t) {
         if (flags.last_document() >> t & 1)

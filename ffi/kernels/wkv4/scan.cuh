@@ -123,9 +123,6 @@ cudaError_t launch_scan(void (*kernel)(Call, int), const Call& call, cudaStream_
          (2 * blocks(width) < 3 * device.multiprocessors || width / 2 >= in.channels)) {
     width /= 2;
   }
-#ifdef TUNE
-  if (getenv("WIDTH")) width = atoi(getenv("WIDTH"));
-#endif
   return launch(kernel, dim3(blocks(width)), kThreads, shared_bytes<ScanMemory>(), stream, call,
                 width);
 }
