@@ -31,10 +31,17 @@ class Plan(NamedTuple):
     reason: str | None = None  # With "xla": what ruled the kernel out.
 
 
-def head_limit(head_size: int, dtype: DTypeLike) -> str | None:
-    """The limit of the WKV kernels that such a call breaks, if there is one."""
+def dtype_limit(dtype: DTypeLike) -> str | None:
+    """The limit of every kernel that such a call breaks, if there is one."""
     if np.dtype(dtype) == np.float64:
         return "the CUDA kernel takes bfloat16, float16 and float32; got float64"
+    return None
+
+
+def head_limit(head_size: int, dtype: DTypeLike) -> str | None:
+    """The limit of the WKV kernels that such a call breaks, if there is one."""
+    if limit := dtype_limit(dtype):
+        return limit
     if head_size > MAX_HEAD_SIZE:
         return f"the CUDA kernel takes head sizes up to {MAX_HEAD_SIZE}; got {head_size}"
     return None

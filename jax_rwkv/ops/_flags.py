@@ -21,6 +21,18 @@ def pack(mask: Array | None, reset: Array | None, batch: tuple[int, ...], heads:
     return jnp.broadcast_to(words[..., None, :], (*batch, heads, words.shape[-1]))
 
 
+def per_head(reset: Array | None, batch: tuple[int, ...], heads: int) -> Array:
+    """A step's resets: [...] bool -> [..., H, 1] uint8, or [..., H, 0] for None."""
+    if reset is None:
+        return jnp.zeros((*batch, heads, 0), jnp.uint8)
+    return jnp.broadcast_to(reset.astype(jnp.uint8)[..., None, None], (*batch, heads, 1))
+
+
+def per_row(reset: Array | None) -> Array:
+    """A pooled step's resets: [B] bool -> [B] uint8, or [0] for None."""
+    return jnp.zeros(0, jnp.uint8) if reset is None else reset.astype(jnp.uint8)
+
+
 def _bits(flags: Array) -> Array:
     *batch, time = flags.shape
     flags = jnp.pad(flags, [(0, 0)] * len(batch) + [(0, -time % TOKENS_PER_WORD)])

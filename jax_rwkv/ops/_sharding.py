@@ -61,16 +61,20 @@ class Placement:
         return self._aval.sharding.update(spec=PartitionSpec(*self._batch_spec, *spec))
 
 
-def common_placement(op: str, axes: str, operands: Sequence[Array | None]) -> Placement:
+def common_placement(
+    op: str, axes: str, operands: Sequence[Array | None], heads: str = "H"
+) -> Placement:
     """The first operand's sharding, varying over each manual axis that any operand varies over."""
     arrays = [x for x in operands if x is not None]
     varying = frozenset().union(*(_varying(jax.typeof(x)) for x in arrays))
     aval = jax.typeof(_vary(arrays[0], varying))
     spec = aval.sharding.spec
-    if any(mesh_axis and axis not in "BH" for axis, mesh_axis in zip(axes, spec, strict=True)):
+    if any(
+        mesh_axis and axis not in ("B", heads) for axis, mesh_axis in zip(axes, spec, strict=True)
+    ):
         raise ValueError(
-            f"{op}: of the axes [{', '.join(axes)}], only B and H may be sharded; got {spec}. "
-            "Replicate the others with jax.sharding.reshard."
+            f"{op}: of the axes [{', '.join(axes)}], only B and {heads} may be sharded; "
+            f"got {spec}. Replicate the others with jax.sharding.reshard."
         )
     return Placement(aval, axes)
 

@@ -1,0 +1,125 @@
+"""What the "xla" recurrences share: the scan over chunks, and keeping NaN within its document."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from jax_rwkv.ops._dispatch import default_device
+from jax_rwkv.ops._recurrence import keep
+
+Span = tuple[list[Array], Array | None]  # Inputs and resets, each [chunks, ..., H, L, N].
+
+
+class Schedule(NamedTuple):
+    chunk: int  # Tokens per update of the state; a power of two.
+    span: int  # Chunks whose state-free part is computed together.
+    widen_first: bool  # Whether 16-bit arrays become float32 outside the loop.
+
+
+# A CPU wants its working set in cache; an accelerator wants few, large kernels. On a CPU,
+# XLA converts all of a 16-bit array whenever a loop writes a slice of it.
+CPU_SCHEDULE = Schedule(chunk=16, span=1, widen_first=True)
+ACCELERATOR_SCHEDULE = Schedule(chunk=32, span=16, widen_first=False)
+
+
+def default_schedule() -> Schedule:
+    """A guess at the platform will do: it changes only the speed."""
+    return CPU_SCHEDULE if default_device().platform == "cpu" else ACCELERATOR_SCHEDULE
+
+
+def scan_spans(
+    run_span: Callable[[Array, Span], tuple[Array, Array]],
+    inputs: Sequence[Array],
+    state: Array,
+    mask: Array | None,
+    reset: Array | None,
+    schedule: Schedule,
+) -> tuple[Array, Array]:
+    """Runs `run_span(state, span) -> (state, y)` over inputs [..., T, H, N].
+
+    Padding reaches it as zeros. The backward pass keeps a state per span and recomputes the rest.
+    `y` has the first input's shape and dtype.
+    """
+    *batch, length, heads, size = inputs[0].shape
+    time, dtype = len(batch), inputs[0].dtype
+    chunk = min(schedule.chunk, 1 << (length - 1).bit_length())
+    spans = -(-length // (chunk * schedule.span))
+    chunks = -(-length // (chunk * spans))
+    padded = spans * chunks * chunk
+
+    def split(x: Array) -> Array:  # [..., T, H, N] -> [spans, chunks, ..., H, L, N]
+        x = jnp.pad(x, [(0, padded - length if axis == time else 0) for axis in range(x.ndim)])
+        x = x.reshape(*batch, spans, chunks, chunk, *x.shape[-2:])
+        return jnp.moveaxis(x, (time, time + 1), (0, 1)).swapaxes(-2, -3)
+
+    inputs = [split(keep(mask, x)) for x in inputs]
+    if schedule.widen_first:
+        inputs = [x.astype(state.dtype) for x in inputs]
+    resets = None if reset is None else split(reset[..., None, None])
+    final, y = lax.scan(jax.checkpoint(run_span, prevent_cse=False), state, (inputs, resets))
+    y = jnp.moveaxis(y.swapaxes(-2, -3), (0, 1), (time, time + 1))
+    y = y.reshape(*batch, padded, heads, size)[..., :length, :, :].astype(dtype)
+    if mask is not None:  # Zero inputs would still spread a NaN within the state.
+        final = jnp.where(mask.any(-1)[..., None, None, None], final, state)
+    return keep(mask, y), final
+
+
+def precision_for(dtype: DTypeLike) -> lax.Precision:
+    # HIGH is TF32 on a GPU and three passes on a TPU: finer than either 16-bit type.
+    return lax.Precision.HIGH if jnp.dtype(dtype).itemsize == 2 else lax.Precision.HIGHEST
+
+
+class Health(NamedTuple):
+    """Two flags per token, [..., L, 1]."""
+
+    spoiled: Array  # It is or follows a token that holds NaN or inf, in the same document.
+    sees_state: Array  # The state on entry to the chunk reaches it.
+
+
+def quarantine(w: Array, others: Sequence[Array], reset: Array) -> tuple[list[Array], Health]:
+    """Zeroes tokens that hold NaN or inf, which a product would carry across documents."""
+    finite = w < jnp.inf
+    for x in others:
+        finite &= jnp.isfinite(x)
+    sound = finite.all(-1, keepdims=True)
+    document = jnp.cumsum(reset, reset.ndim - 2, jnp.int32)
+    last_spoiled = lax.cummax(jnp.where(sound, -1, document), reset.ndim - 2)
+    inputs = [jnp.where(sound, x, 0) for x in (w, *others)]
+    return inputs, Health(last_spoiled == document, document == 0)
+
+
+def scan_chunks(
+    advance: Callable[..., tuple[Array, Array]],
+    state: Array,
+    chunks: Sequence[object],
+    health: Health | None,
+) -> tuple[Array, Array]:
+    """Scans `advance(state, *chunk) -> (state, y)`, and puts back the NaN of `quarantine`."""
+
+    def guarded(state: Array, step: tuple[Sequence[object], Health | None]) -> tuple[Array, Array]:
+        chunk, health = step
+        if health is None:
+            return advance(state, *chunk)
+        broken = ~jnp.isfinite(state).all((-2, -1), keepdims=True)
+        state, y = advance(jnp.where(broken, 0, state), *chunk)
+        spoiled = health.spoiled | (broken & health.sees_state)
+        poison = jnp.where(spoiled, jnp.nan, 0).astype(y.dtype)
+        return state + poison[..., -1:, :], y + poison
+
+    return lax.scan(guarded, state, (chunks, health))
+
+
+def deal(x: Array, axis: int) -> tuple[Array, ...]:
+    """The even and the odd entries along an axis."""
+    axis %= x.ndim
+    x = x.reshape(*x.shape[:axis], x.shape[axis] // 2, 2, *x.shape[axis + 1 :])
+    return jnp.unstack(x, axis=axis + 1)
+
+
+def lower_triangle(first: Array, below: Array, second: Array) -> Array:
+    top = jnp.concatenate([first, jnp.zeros_like(first)], -1)
+    return jnp.concatenate([top, jnp.concatenate([below, second], -1)], -2)
