@@ -3,9 +3,11 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from jax_rwkv.ops.wkv4.api import wkv4, wkv4_step
+from jax_rwkv.ops.wkv6.api import wkv5, wkv5_step, wkv6, wkv6_step
 from jax_rwkv.ops.wkv7.api import wkv7, wkv7_step
 
-__all__ = ["wkv7", "wkv7_step"]
+__all__ = ["wkv4", "wkv4_step", "wkv5", "wkv5_step", "wkv6", "wkv6_step", "wkv7", "wkv7_step"]
 
 # These need Flax, which the ops do not, so they are imported on first use.
 if TYPE_CHECKING:

@@ -1,0 +1,150 @@
+"""The public WKV-6 and WKV-5 functions: documentation and validation."""
+
+from jax import Array
+from jax.typing import ArrayLike
+
+from jax_rwkv.ops import _shapes
+from jax_rwkv.ops._dispatch import Implementation
+from jax_rwkv.ops._wkv import MATRIX, Recurrence
+from jax_rwkv.ops.wkv6 import cuda, reference, xla
+
+
+def _recurrence(op: str) -> Recurrence:
+    sequence, step, step_pooled = cuda.kernels(op)
+    return Recurrence(
+        op,
+        MATRIX,
+        lead=(0, "r"),
+        reference=reference.sequence,
+        xla=xla.sequence,
+        cuda=sequence,
+        reference_step=reference.step,
+        cuda_step=step,
+        cuda_step_pooled=step_pooled,
+    )
+
+
+_WKV6, _WKV5 = _recurrence("wkv6"), _recurrence("wkv5")
+
+
+def wkv6(
+    r: ArrayLike,
+    log_decay: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    u: ArrayLike,
+    state: ArrayLike | None = None,
+    *,
+    mask: ArrayLike | None = None,
+    reset: ArrayLike | None = None,
+    implementation: Implementation | None = None,
+) -> tuple[Array, Array]:
+    """The RWKV-6 recurrence over a sequence.
+
+    For each head and token, with `d = exp(log_decay)`::
+
+        y = (S + diag(u) k v^T)^T r
+        S = diag(d) S + k v^T
+
+    Axes: B batch, T time, H heads, N head size.
+
+    Args:
+        r, k, v: [B, T, H, N], all bfloat16, float16, float32 or float64. Nothing is scaled.
+        log_decay: [B, T, H, N], of that dtype or float32. At most 0, of any size, -inf included.
+            For the official models' `w`, it is `-exp(w)`.
+        u: [H, N], of that dtype or float32: the weight of a token's own key.
+        state: [B, H, N, N] float32 (float64 beside float64), indexed [key, value]. None is the
+            empty state. A batch of 1 is broadcast, and its gradient summed.
+        mask: [B, T] bool. False marks padding: the token leaves the state untouched, and its
+            output and gradients are 0 whatever its inputs hold.
+        reset: [B, T] bool. True empties the state before that token. Ignored on padding.
+        implementation: "cuda" (the kernel, or an error), "xla" (chunks of matrix products;
+            supports forward mode), "reference" (a scan over tokens), or None for the kernel where
+            the computation is lowered for CUDA and "xla" elsewhere.
+
+    Returns:
+        `y`, [B, T, H, N] in the dtype of `r`, and the final state, [B, H, N, N].
+    """
+    inputs = _check_inputs("wkv6", "B, T, H, N", "B, T, H, N", r, log_decay, k, v, u)
+    return _WKV6.sequence(inputs, state, mask, reset, implementation)
+
+
+def wkv6_step(
+    r: ArrayLike,
+    log_decay: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    u: ArrayLike,
+    state: ArrayLike | None,
+    *,
+    slots: ArrayLike | None = None,
+    reset: ArrayLike | None = None,
+    implementation: Implementation | None = None,
+) -> tuple[Array, Array]:
+    """One token of `wkv6`, for decoding. A donated state is updated in place.
+
+    Args:
+        r, log_decay, k, v: [B, H, N]; otherwise as for `wkv6`.
+        u: [H, N].
+        state: as for `wkv6`; with `slots`, a pool [P, H, N, N].
+        slots: [B] int32, distinct. Row i reads and writes only `state[slots[i]]`. A slot outside
+            0..P-1 marks an idle row: its output is 0 and nothing is written.
+        reset: [B] bool. True empties the row's state first.
+        implementation: as for `wkv6`.
+
+    Returns:
+        `y`, [B, H, N] in the dtype of `r`, and the new state or pool.
+    """
+    inputs = _check_inputs("wkv6_step", "B, H, N", "B, H, N", r, log_decay, k, v, u)
+    return _WKV6.step(inputs, state, slots, reset, implementation)
+
+
+def wkv5(
+    r: ArrayLike,
+    log_decay: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    u: ArrayLike,
+    state: ArrayLike | None = None,
+    *,
+    mask: ArrayLike | None = None,
+    reset: ArrayLike | None = None,
+    implementation: Implementation | None = None,
+) -> tuple[Array, Array]:
+    """The RWKV-5 recurrence: `wkv6` with one `log_decay`, [H, N], for all rows and tokens."""
+    inputs = _check_inputs("wkv5", "B, T, H, N", "H, N", r, log_decay, k, v, u)
+    return _WKV5.sequence(inputs, state, mask, reset, implementation)
+
+
+def wkv5_step(
+    r: ArrayLike,
+    log_decay: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    u: ArrayLike,
+    state: ArrayLike | None,
+    *,
+    slots: ArrayLike | None = None,
+    reset: ArrayLike | None = None,
+    implementation: Implementation | None = None,
+) -> tuple[Array, Array]:
+    """One token of `wkv5`: `wkv6_step` with one `log_decay`, [H, N], for all rows."""
+    inputs = _check_inputs("wkv5_step", "B, H, N", "H, N", r, log_decay, k, v, u)
+    return _WKV5.step(inputs, state, slots, reset, implementation)
+
+
+def _check_inputs(
+    op: str,
+    axes: str,
+    decay_axes: str,
+    r: ArrayLike,
+    w: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    u: ArrayLike,
+) -> list[Array]:
+    r, k, v = _shapes.activations(op, axes, {"r": r, "k": k, "v": v})
+    decay_shape = r.shape if decay_axes == axes else r.shape[-2:]
+    w = _shapes.coefficient(op, "log_decay", w, decay_axes, decay_shape, "r", r.dtype)
+    u = _shapes.coefficient(op, "u", u, "H, N", r.shape[-2:], "r", r.dtype)
+    return [r, w, k, v, u]
