@@ -12,8 +12,9 @@ namespace {
 struct Operands {
   explicit Operands(Call& call) {
     const ffi::AnyBuffer w = call.peek(0), k = call.peek(1);
-    if (!call.require(w.dimensions().size() > 0, "w must be [..., C]; got a scalar")) return;
-    inputs.channels = call.narrow("the number of channels", w.dimensions().back());
+    const size_t rank = w.dimensions().size();
+    if (!call.require(rank > 1, "w must be [..., C, 1]; got rank ", rank)) return;
+    inputs.channels = call.narrow("the number of channels", w.dimensions()[rank - 2]);
     elements = call.narrow("batch times channels", w.element_count());
     if (!call.ok()) return;
     inputs.batch = elements / inputs.channels;

@@ -64,7 +64,13 @@ def _prepare(*operands: Any) -> list[tuple[str, Array]]:
     w, k, v, u, state, mask, reset = operands
     flags = _flags.pack(mask, reset, k.shape[:-2], k.shape[-1]).mT
     state = _optional_state(state, k)
-    return [("H", w), ("TH", k), ("TH", v), ("H", u), ("XH", state), ("XH", flags)]
+    return [*_inputs("", "TH", w, k, v, u), ("XH", state), ("XH", flags)]
+
+
+def _inputs(rows: str, axes: str, *inputs: Array) -> list[tuple[str, Array]]:
+    w, k, v, u = inputs
+    # XLA may gather all operands if some have batch axes alone, so w and u get another.
+    return [(f"{rows}HX", w[..., None]), (axes, k), (axes, v), (f"{rows}HX", u[..., None])]
 
 
 def _optional_state(state: Array | None, k: Array) -> Array:
@@ -79,7 +85,7 @@ def _step(*operands: Any) -> list[Array]:
     reset = _flags.per_head(reset, k.shape[:-1], k.shape[-1]).mT
     return custom_call(
         "jax_rwkv_wkv4_step",
-        [*(("H", x) for x in inputs), ("XH", state), ("XH", reset)],
+        [*_inputs("", "H", *inputs), ("XH", state), ("XH", reset)],
         [("H", k.shape[-1:], k.dtype), ("XH", state.shape[-2:], jnp.float32)],
         aliases={4: 1},
     )
@@ -90,7 +96,7 @@ def _step_pooled(*operands: Any) -> list[Array]:
     k = inputs[1]
     return custom_call(
         "jax_rwkv_wkv4_step_pooled",
-        [*(("BH", x) for x in inputs), ("PXH", pool), ("B", _flags.per_row(reset)), ("B", slots)],
+        [*_inputs("B", "BH", *inputs), ("PXH", pool), ("B", _flags.per_row(reset)), ("B", slots)],
         [("BH", k.shape, k.dtype), ("PXH", pool.shape, jnp.float32)],
         aliases={4: 1},
     )

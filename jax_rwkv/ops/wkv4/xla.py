@@ -43,7 +43,7 @@ def sequence(
         entry = jnp.where(expand(_is_read(mask, reset), state), state, or_empty(None, k, "TC"))
     ones = jnp.ones((*k.shape[:-1], 1), k.dtype)  # They become 0 on padding.
     inputs = [x[..., None, :] for x in (k, v, ones)]  # One head of size C.
-    run_chunk = partial(_run_chunk, *(x[..., None, None, :] for x in (w, u)))
+    run_chunk = partial(_run_chunk, w[..., None, None, :], u[..., None, None, :])
     y, final = _chunks.scan_spans(run_chunk, inputs, entry[..., None, :, :], mask, reset, schedule)
     y, final = y.squeeze(-2), final.squeeze(-3)
     return y, final if mask is None else jnp.where(expand(mask.any(-1), state), final, state)
