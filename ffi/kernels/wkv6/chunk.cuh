@@ -69,7 +69,11 @@ __device__ inline void prepare(Slot& slot, const float* u, ChunkFlags flags, Hal
     // The compiler will not move a load above the stores below.
     if (slice + 1 < kSlices<N>) next = {slot, u, slice + 1};
     const Accumulator r = unpack<T>(raw.r), k = unpack<T>(raw.k);
-    add_product(own, pack(r * raw.bonus), kIsBFloat16<T> ? raw.k : pack(k));
+    // A document's first output is this one sum, whose terms cancel: it needs the low bits.
+    const auto [high, low] = split(r * raw.bonus);
+    const Fragment own_key = kIsBFloat16<T> ? raw.k : pack(k);
+    add_product(own, high, own_key);
+    add_product(own, low, own_key);
 #pragma unroll
     for (int level = 0; level < kLevels; ++level) {
       const Fragment x =
