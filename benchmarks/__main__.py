@@ -19,7 +19,7 @@ if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # JAX refuses both spell
 
 import jax
 
-from benchmarks import report, rows, timing, wkv7
+from benchmarks import report, rows, timing, wkv
 from benchmarks.peers import PEERS
 
 
@@ -87,7 +87,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     for full_row in args.rows:
         row = full_row.tiny() if args.tiny else full_row
-        result = attempt(row.name, wkv7.measure, row, bandwidth)
+        result = attempt(row.name, wkv.measure, row, bandwidth)
         if result is None:
             continue
         peers = {}
@@ -95,9 +95,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             for name in args.peers:
                 if measured := attempt(f"{name} on {row.name}", PEERS[name], row):
                     peers[name] = measured
-            for name, figures in rows.RECORDED.items():
-                if run["card"] == rows.RECORDED_CARD and row.shape in figures:
-                    peers[f"{name} (recorded)"] = {"ms": figures[row.shape]}
+        for name, figures in rows.RECORDED.items():
+            if run["card"] == rows.RECORDED_CARD and row in figures:
+                peers[f"{name} (recorded)"] = {"ms": figures[row]}
         run["rows"].append({"name": row.name, **result, "peers": peers})
         for cells in report.table_rows(run["rows"][-1]):
             print(report.text_line(cells), flush=True)

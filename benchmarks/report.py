@@ -27,7 +27,8 @@ def table_rows(entry: Entry) -> list[list[str]]:
         return " / ".join(format(value, style) for value in values)
 
     def cells(name: str, result: Entry) -> list[str]:
-        multiples = (ms / floor for ms, floor in zip(result["ms"], entry["floor_ms"], strict=True))
+        # A peer may have no time with the backward pass.
+        multiples = (ms / floor for ms, floor in zip(result["ms"], entry["floor_ms"], strict=False))
         return [
             name,
             " / ".join(map(_figure, result["ms"])),
@@ -87,8 +88,9 @@ def chart(card: str, entries: Sequence[Entry]) -> str:
         for name, times, colour in bars:
             y += line
             text(12, y, name)
-            for panel, left in enumerate(panels.values()):
-                width = bar_width * times[panel] / max(bar[1][panel] for bar in bars)
+            for panel, left in enumerate([*panels.values()][: len(times)]):
+                longest = max(other[panel] for _, other, _ in bars if len(other) > panel)
+                width = bar_width * times[panel] / longest
                 parts.append(
                     f'<rect x="{left}" y="{y - 11}" width="{width:.1f}" height="13" '
                     f'fill="{colour}"/>'

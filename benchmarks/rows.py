@@ -13,23 +13,32 @@ class Row:
     implementation: Literal["cuda", "xla", "reference"] = "cuda"
     document_length: int | None = None  # The mean distance between resets; also adds padding.
     pool_factor: int | None = None  # A step through slots, in a pool this many times the batch.
+    version: int = 7  # WKV-4 has H x N channels.
+
+    @property
+    def is_step(self) -> bool:
+        return len(self.shape) == 3
 
     @property
     def op(self) -> str:
-        return "wkv7" if len(self.shape) == 4 else "wkv7_step"
+        return f"wkv{self.version}{'_step' if self.is_step else ''}"
 
     @property
     def name(self) -> str:
-        return f"{self.op} {self.shape} {self.variant}".strip()
+        *outer, heads, size = self.shape
+        shape = (*outer, heads * size) if self.version == 4 else self.shape
+        return f"{self.op} {shape} {self.variant}".strip()
 
     def tiny(self) -> "Row":
         """The same row at a size that shows only whether the benchmark runs."""
-        shape = (2, 24, 1, 64) if self.op == "wkv7" else (2, 1, 64)
+        shape = (2, 1, 64) if self.is_step else (2, 24, 1, 64)
         return dataclasses.replace(self, shape=shape, document_length=self.document_length and 10)
 
 
 LARGE = (8, 4096, 64, 64)
 STEP = (256, 64, 64)
+MEDIUM, LONG = (4, 4096, 32, 64), (1, 32768, 32, 64)
+EARLIER_VERSIONS = (6, 5, 4)
 
 GROUPS = {
     "shapes": [
@@ -50,23 +59,45 @@ GROUPS = {
     "long": [Row((1, time, 32, 64), "long") for time in (81_920, 163_840, 327_680)],
     "xla": [Row(LARGE, "xla", implementation="xla"), Row(STEP, "xla", implementation="xla")],
     "scan": [Row(LARGE, "token scan", implementation="reference")],
+    **{
+        f"wkv{version}": [
+            *(Row(shape, version=version) for shape in (LARGE, MEDIUM, LONG, STEP)),
+            Row(STEP, "slots", pool_factor=4, version=version),
+        ]
+        for version in EARLIER_VERSIONS
+    },
+    "earlier-xla": [Row(LARGE, "xla", implementation="xla", version=v) for v in EARLIER_VERSIONS],
+    "earlier-scan": [
+        Row(LARGE, "token scan", implementation="reference", version=v) for v in EARLIER_VERSIONS
+    ],
 }
-DEFAULT_GROUPS = ("shapes", "step", "variants")
+DEFAULT_GROUPS = ("shapes", "step", "variants", "wkv6", "wkv5", "wkv4")
 
-# Peers that are not on PyPI, timed once on this card with CUDA 13.0: forward, with backward, in ms.
+# Peers timed once on this card with CUDA 13.0: forward and, if recorded, with backward, in ms.
 RECORDED_CARD = "NVIDIA H100 80GB HBM3"
-RECORDED = {
+RECORDED: dict[str, dict[Row, tuple[float, ...]]] = {
     "wind_rwkv": {
-        LARGE: (2.19, 8.48),
-        (4, 4096, 32, 64): (0.802, 3.19),
-        (16, 512, 12, 64): (0.133, 0.514),
-        (1, 32768, 32, 64): (6.29, 24.9),
-        (8, 4096, 32, 128): (2.41, 11.4),
+        Row(LARGE): (2.19, 8.48),
+        Row(MEDIUM): (0.802, 3.19),
+        Row((16, 512, 12, 64)): (0.133, 0.514),
+        Row(LONG): (6.29, 24.9),
+        Row((8, 4096, 32, 128)): (2.41, 11.4),
     },
     "RWKV-LM": {
-        LARGE: (3.82, 12.2),
-        (4, 4096, 32, 64): (2.15, 7.00),
-        (16, 512, 12, 64): (0.302, 0.936),
-        (1, 32768, 32, 64): (15.7, 54.1),
+        Row(LARGE): (3.82, 12.2),
+        Row(MEDIUM): (2.15, 7.00),
+        Row((16, 512, 12, 64)): (0.302, 0.936),
+        Row(LONG): (15.7, 54.1),
+        Row(LARGE, version=6): (4.20, 25.9),
+        Row(MEDIUM, version=6): (3.79, 23.9),
+        Row(LONG, version=6): (29.9,),
+        Row(LARGE, version=4): (0.778, 3.61),
+        Row(MEDIUM, version=4): (0.650, 2.63),
+        Row(LONG, version=4): (4.95,),
+    },
+    "fla-core": {
+        Row(LARGE, version=6): (4.00, 14.6),
+        Row(MEDIUM, version=6): (1.07, 4.07),
+        Row(LONG, version=6): (2.51, 8.90),
     },
 }

@@ -44,6 +44,22 @@ def test_a_wrong_result_shows_as_error(benchmarks):
     def doubled(*inputs):
         return 2 * jax_rwkv.wkv7(*inputs, implementation="cuda")[0]
 
-    arrays = benchmarks.wkv7.make_inputs(benchmarks.rows.Row((1, 600, 1, 64)))
-    result = benchmarks.wkv7.measure_jax(doubled, doubled, [arrays], {})
+    row = benchmarks.rows.Row((1, 600, 1, 64))
+    arrays = benchmarks.wkv.make_inputs(row)
+    result = benchmarks.wkv.measure_jax(row, doubled, doubled, [arrays], {})
     assert result["error"] == pytest.approx([1, 1], abs=0.02)
+
+
+@pytest.mark.parametrize("version", [6, 5, 4])
+@pytest.mark.parametrize("shape", [(2, 24, 2, 64), (2, 2, 64)], ids=["sequence", "step"])
+def test_the_earlier_generations_are_checked(benchmarks, monkeypatch, version, shape):
+    monkeypatch.setattr(benchmarks.wkv, "MAX_CHAIN", 1)
+    row = benchmarks.rows.Row(shape, version=version, pool_factor=2)
+    assert all(0 < error < 8e-3 for error in benchmarks.wkv.measure(row, 1e9)["error"])
+
+
+def test_a_peer_may_lack_a_time_with_the_backward_pass(benchmarks):
+    entry = {"name": "row", "ms": [1, 3], "floor_ms": [0.5, 1], "peers": {"peer": {"ms": [4.5]}}}
+    assert benchmarks.report.table_rows(entry)[1][:4] == ["... peer", "4.50", "", "9.0"]
+    texts = list(ElementTree.fromstring(benchmarks.report.chart("card", [entry])).itertext())
+    assert {"4.50", "3.00"} <= set(texts)

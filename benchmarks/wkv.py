@@ -1,4 +1,4 @@
-"""Inputs, floors, errors and measurements for `wkv7` and `wkv7_step`."""
+"""Inputs, floors, errors and measurements for the WKV ops and their steps."""
 
 import functools
 import math
@@ -22,13 +22,17 @@ WINDOW = 256  # Tokens checked. As many before them rebuild the state: the rest 
 CHAIN_BELOW_BYTES = 600e6  # About 0.2 ms. Smaller calls are chained, each on its own buffers.
 MAX_CHAIN = 8
 STEPS = 8
+PARAMETERS = {7: (), 6: (4,), 5: (1, 4), 4: (0, 3)}  # By version, the positions of u and the like.
 
 
 @functools.cache
-def _pattern(size: int) -> list[Array]:
-    """r, log_decay, k, v, a, b and dy, distributed as in an RWKV-7 layer."""
+def _pattern(version: int, size: int) -> list[Array]:
+    """The op's inputs and dy. WKV-7's are distributed as in its layer."""
     rng = np.random.default_rng(0)
     r, w, k, v, key, dy = rng.standard_normal((6, PATTERN_LENGTH, size), np.float32)
+    if version < 7:
+        inputs = (r, -np.exp(2 * w - 2), k, v, key, dy)
+        return [jax.device_put(x) for x in inputs[version == 4 :]]
     key /= np.linalg.norm(key, axis=-1, keepdims=True)
     w = -math.exp(-0.5) / (1 + np.exp(w))
     b = key * rng.random(key.shape, np.float32)
@@ -42,10 +46,30 @@ def _lay_out(pattern: Array, offset: int, shape: tuple[int, ...], dtype: str) ->
 
 
 def make_inputs(row: Row, offset: int = 0) -> list[Array]:
-    """The six inputs and dy, laid out on the device."""
-    dtypes = [row.dtype, row.decay_dtype or row.dtype, *[row.dtype] * 5]
-    pairs = zip(_pattern(row.shape[-1]), dtypes, strict=True)
-    return [_lay_out(pattern, offset, row.shape, dtype) for pattern, dtype in pairs]
+    """The op's inputs and dy, laid out on the device. What all tokens share is float32."""
+    arrays = []
+    for position, pattern in enumerate(_pattern(row.version, row.shape[-1])):
+        shape, dtype = row.shape, row.decay_dtype if position == 1 else None
+        if position in PARAMETERS[row.version]:
+            shape, dtype = shape[-2:], "float32"
+        x = _lay_out(pattern, offset, shape, dtype or row.dtype)
+        arrays.append(x.reshape(*shape[:-2], -1) if row.version == 4 else x)
+    return arrays
+
+
+def _make_state(row: Row, rows: int) -> Array:
+    heads, size = row.shape[-2:]
+    normal = _pattern(7, size)[0]
+    if row.version == 4:  # q must be positive.
+        return _lay_out(1 + abs(normal), 0, (rows, 3, heads, size), "float32").reshape(rows, 3, -1)
+    return _lay_out(normal, 0, (rows, heads, size, size), "float32")
+
+
+def _last_head(row: Row, x: Array, head_axis: int = -2) -> np.ndarray:
+    """In float64. WKV-4's is its last N channels."""
+    axis, count = (-1, row.shape[-1]) if row.version == 4 else (head_axis, 1)
+    x = jax.lax.slice_in_dim(x, x.shape[axis] - count, None, axis=axis % x.ndim)
+    return np.asarray(x).astype(np.float64)
 
 
 def _make_flags(row: Row) -> Flags:
@@ -69,25 +93,29 @@ def with_backward(forward: Callable[..., Array]) -> Callable[..., list[Array]]:
 
 
 def measure(row: Row, bandwidth: float) -> Result:
-    return (_measure_sequence if row.op == "wkv7" else _measure_step)(row, bandwidth)
+    return (_measure_step if row.is_step else _measure_sequence)(row, bandwidth)
+
+
+def _output_of(row: Row, implementation: str) -> Callable[..., Array]:
+    op = functools.partial(getattr(jax_rwkv, row.op), implementation=implementation)
+    return lambda *inputs, **flags: op(*inputs, **flags)[0]
 
 
 def _measure_sequence(row: Row, bandwidth: float) -> Result:
-    def forward(*inputs: Array, **flags: Any) -> Array:
-        return jax_rwkv.wkv7(*inputs, **flags, implementation=row.implementation)[0]
-
+    forward = _output_of(row, row.implementation)
     arrays, flags = make_inputs(row), _make_flags(row)
     # dy has y's size. The backward pass reads the inputs and dy, and writes the gradients.
     forward_bytes = sum(x.nbytes for x in arrays)
     total_bytes = 3 * forward_bytes - arrays[-1].nbytes
     chain = MAX_CHAIN if forward_bytes < CHAIN_BELOW_BYTES and row.implementation == "cuda" else 1
     copies = [arrays, *(make_inputs(row, offset) for offset in range(1, chain))]
-    return measure_jax(forward, forward, copies, flags) | {
+    return measure_jax(row, forward, forward, copies, flags) | {
         "floor_ms": [1e3 * size / bandwidth for size in (forward_bytes, total_bytes)]
     }
 
 
 def measure_jax(
+    row: Row,
     infer: Callable[..., Array],
     train: Callable[..., Array],
     copies: Sequence[Sequence[Array]],
@@ -101,16 +129,36 @@ def measure_jax(
         return chain.lower(copies[:count], flags).compile()
 
     times, results = [], []
+    sample = tail if row.version == 7 else functools.partial(_last_head, row)
     for function in (lambda *arrays, **flags: [infer(*arrays[:-1], **flags)], with_backward(train)):
         program = compile_chain(function, len(copies))
         times.append(milliseconds(functools.partial(program, copies, flags)) / len(copies))
-        results.append([tail(x) for x in program(copies, flags)[0]])
+        results.append([sample(x) for x in program(copies, flags)[0]])
     single = program if len(copies) == 1 else compile_chain(with_backward(train), 1)
+    if row.version == 7:
+        errors = sequence_errors(copies[0], flags, results[0][0], results[1], raw_decay)
+    else:
+        errors = _whole_head_errors(row, copies[0], flags, results[0][0], results[1])
     return {
         "ms": times,
-        "error": sequence_errors(copies[0], flags, results[0][0], results[1], raw_decay),
+        "error": errors,
         "extra_bytes": single.memory_analysis().temp_size_in_bytes,
     }
+
+
+def _whole_head_errors(
+    row: Row,
+    arrays: Sequence[Array],
+    flags: Flags,
+    inferred: np.ndarray,
+    trained: Sequence[np.ndarray],
+) -> list[float]:
+    """A tail will not do where a decay is weak for good, or a gradient sums over all tokens."""
+    inputs, flags = [_last_head(row, x) for x in arrays], jax.device_get(flags)
+    definition = jax.jit(with_backward(_output_of(row, "reference")))
+    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+        expected = jax.device_get(definition(*inputs, **flags))
+    return _worst_errors([inferred, *trained], expected)
 
 
 def tail(x: Array) -> np.ndarray:
@@ -145,10 +193,12 @@ def sequence_errors(
     }
     with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
         expected = jax.device_get(_definition(inputs, flags, raw_decay))
-    errors = [
-        _error(x[:, -WINDOW:], reference[:, -WINDOW:])
-        for x, reference in zip([inferred, *trained], [expected[0], *expected], strict=True)
-    ]
+    return _worst_errors(*([x[:, -WINDOW:] for x in xs] for xs in ([inferred, *trained], expected)))
+
+
+def _worst_errors(actual: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> list[float]:
+    """`expected` is y and the gradients; `actual` has the y of inference in front of those."""
+    errors = [_error(*pair) for pair in zip(actual, [expected[0], *expected], strict=True)]
     return [float(np.max(errors[:2])), float(np.max(errors[2:]))]
 
 
@@ -157,32 +207,33 @@ def _error(x: np.ndarray, reference: np.ndarray) -> float:
 
 
 def _measure_step(row: Row, bandwidth: float) -> Result:
-    batch, heads, size = row.shape
+    batch, step = row.shape[0], getattr(jax_rwkv, row.op)
     tokens = [make_inputs(row, offset)[:-1] for offset in range(STEPS)]
     rows = batch * (row.pool_factor or 1)
     places = np.random.default_rng(1).permutation(rows)[:batch] if row.pool_factor else range(batch)
     slots = jax.device_put(np.asarray(places, np.int32)) if row.pool_factor else None
-    state = _lay_out(_pattern(size)[0], 0, (rows, heads, size, size), "float32")
+    state = _make_state(row, rows)
 
     def decode(state: Any, tokens: Any, slots: Any, implementation: Any) -> tuple[Any, Any]:
         outputs = []
-        for r, w, k, v, a, b in tokens:
-            y, state = jax_rwkv.wkv7_step(
-                r, w, k, v, a, b, state, slots=slots, implementation=implementation
-            )
+        for token in tokens:
+            y, state = step(*token, state, slots=slots, implementation=implementation)
             # As in decoding, each step's state goes to memory.
             state = jax.lax.optimization_barrier(state)
             outputs.append(y)
         return state, outputs
 
-    def one_head(x: Array, index: int) -> np.ndarray:
-        return np.asarray(x[index])[None, -1:].astype(np.float64)
+    def last_state() -> np.ndarray:
+        return _last_head(row, state[places[-1]][None], head_axis=1)
+
+    def last_row(x: Array) -> np.ndarray:
+        return _last_head(row, x[-1:] if x.ndim == tokens[0][2].ndim else x)
 
     chain = functools.partial(decode, implementation=row.implementation)
     program: Any = jax.jit(chain, donate_argnums=0).lower(state, tokens, slots).compile()
-    start = one_head(state, places[-1]), jax.tree.map(lambda x: one_head(x, -1), tokens)
+    start = last_state(), jax.tree.map(last_row, tokens)
     state, outputs = program(state, tokens, slots)
-    actual = one_head(state, places[-1]), one_head(outputs[-1], -1)
+    actual = last_state(), last_row(outputs[-1])
     with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
         expected_state, expected_y = jax.device_get(decode(*start, None, "reference"))
 
