@@ -14,7 +14,7 @@ import jax_rwkv
 class Op:
     """An op's signature, typical inputs and oracle.
 
-    Axes are strings with a letter each: B batch, T time, H heads, N head size, P pool.
+    Axes are strings with a letter each: B batch, T time, H heads, N head size, C channels, P pool.
     """
 
     name: str
@@ -30,7 +30,14 @@ class Op:
     optional: tuple[str, ...] = ()
     coefficients: tuple[str, ...] = ()  # May be float32 beside 16-bit activations.
     sharded: str = "BH"  # The axes that it splits over without gathering.
+    # Sizes that the kernel refuses, and what it then says.
+    too_large: tuple[dict[str, int], str] | None = ({"N": 256}, "up to 128; got 256")
     step: "Op | None" = None  # The decoding form of a recurrence.
+
+    @property
+    def parameters(self):
+        """The arguments that all rows share."""
+        return [name for name, axes in self.inputs.items() if not set(axes) & set("BP")]
 
     def make(self, dtype="float32", *, wide=False, without=(), seed=0, edit=None, **sizes):
         """NumPy arguments. `wide` keeps the coefficients float32; `edit` acts before rounding."""
@@ -59,19 +66,47 @@ def _draw_wkv7(rng, sizes):
         "a": -direction,
         "b": direction * rng.uniform(size=shape),
         "state": rng.normal(size=(batch, heads, size, size)),
-        "mask": rng.uniform(size=(batch, time)) > 0.15,
-        "reset": rng.uniform(size=(batch, time)) < 0.06,
-    }
+    } | _draw_flags(rng, batch, time)
 
 
-def _step_of(draw_sequence):
+def _draw_wkv6(rng, sizes, constant_decay=False):
+    batch, time, heads, size = shape = tuple(sizes[axis] for axis in "BTHN")
+    return {
+        "r": rng.normal(size=shape),
+        "log_decay": -np.exp(rng.normal(-2, 2, shape[2:] if constant_decay else shape)),
+        "k": rng.normal(size=shape),
+        "v": rng.normal(size=shape),
+        "u": rng.normal(size=(heads, size)),
+        "state": rng.normal(size=(batch, heads, size, size)),
+    } | _draw_flags(rng, batch, time)
+
+
+def _draw_wkv4(rng, sizes):
+    batch, time, channels = shape = tuple(sizes[axis] for axis in "BTC")
+    state = rng.normal(size=(batch, 3, channels))
+    state[:, 1] = 1 + np.abs(state[:, 1])  # The largest weight in the sum is 1.
+    return {
+        "k": 2 * rng.normal(size=shape),  # First, since the first argument gives the dtype.
+        "v": rng.normal(size=shape),
+        "log_decay": -np.exp(rng.normal(-2, 2, channels)),
+        "u": rng.normal(size=channels),
+        "state": state,
+    } | _draw_flags(rng, batch, time)
+
+
+def _draw_flags(rng, *shape):
+    return {"mask": rng.uniform(size=shape) > 0.15, "reset": rng.uniform(size=shape) < 0.06}
+
+
+def _step_of(draw_sequence, shared=()):
     def draw(rng, sizes):
         drawn = draw_sequence(rng, sizes | {"T": 1})
-        arguments = {name: x if name == "state" else x[:, 0] for name, x in drawn.items()}
+        whole = ("state", *shared)
+        arguments = {name: x if name in whole else x[:, 0] for name, x in drawn.items()}
         del arguments["mask"]
         arguments["reset"] = np.arange(sizes["B"]) % 3 == 1
         if "P" in sizes:
-            arguments["state"] = rng.normal(size=(sizes["P"], *drawn["state"].shape[1:]))
+            arguments["state"] = draw_sequence(rng, sizes | {"B": sizes["P"], "T": 0})["state"]
             slots = rng.permutation(max(sizes["P"], sizes["B"])).astype(np.int32)[: sizes["B"]]
             slots[2::4], slots[3::4] = -1, sizes["P"]  # Idle rows, of both kinds.
             arguments["slots"] = slots
@@ -134,6 +169,85 @@ wkv7 = Op(
     step=wkv7_step,
 )
 
-OPS = (wkv7, wkv7_step, wkv7_step_pooled)
+
+def _family(name, draw, oracle, inputs, state, step_handler):
+    """A recurrence, its step and its pooled step, at WKV-7's sizes."""
+    shared = [argument for argument, axes in inputs.items() if "B" not in axes]
+    token = {argument: axes.replace("T", "") for argument, axes in inputs.items()}
+    step = dataclasses.replace(
+        wkv7_step,
+        name=f"{name}_step",
+        function=getattr(jax_rwkv, f"{name}_step"),
+        oracle=oracles.step_of(oracle, shared),
+        draw=_step_of(draw, shared),
+        inputs=token | {"state": f"B{state}", "reset": "B"},
+        outputs={"y": token["v"], "state": f"B{state}"},
+        targets=(step_handler,),
+        coefficients=("log_decay", "u"),
+    )
+    pooled = dataclasses.replace(
+        step,
+        name=f"{name}_step_pooled",
+        inputs=step.inputs | {"state": f"P{state}", "slots": "B"},
+        outputs=step.outputs | {"state": f"P{state}"},
+        targets=(f"{step_handler}_pooled",),
+        **{
+            field: getattr(wkv7_step_pooled, field)
+            for field in ("sizes", "odd_sizes", "random_sizes", "sharded")
+        },
+    )
+    sequence = dataclasses.replace(
+        wkv7,
+        name=name,
+        function=getattr(jax_rwkv, name),
+        oracle=oracle,
+        draw=draw,
+        inputs=inputs | {"state": f"B{state}", "mask": "BT", "reset": "BT"},
+        outputs={"y": inputs["v"], "state": f"B{state}"},
+        targets=(f"jax_rwkv_{name}_forward", f"jax_rwkv_{name}_backward"),
+        step=step,
+        coefficients=("log_decay", "u"),
+    )
+    return sequence, step, pooled
+
+
+def _by_channel(op):
+    """The op with C channels in the place of heads."""
+
+    def renamed(sizes):
+        channels = {"C": 0} if sizes.get("H") == 0 else {"C": sizes["N"]} if "N" in sizes else {}
+        return {axis: n for axis, n in sizes.items() if axis not in "HN"} | channels
+
+    return dataclasses.replace(
+        op,
+        sizes=renamed(op.sizes),
+        odd_sizes=(*map(renamed, op.odd_sizes), {"C": 700}),
+        random_sizes=renamed(op.random_sizes),
+        sharded=op.sharded.replace("H", "C"),
+        too_large=None,
+        step=op.step and _by_channel(op.step),
+    )
+
+
+_WKV6_INPUTS = dict.fromkeys(("r", "log_decay", "k", "v"), "BTHN") | {"u": "HN"}
+wkv6, *_wkv6_steps = _family(
+    "wkv6", _draw_wkv6, oracles.wkv6, _WKV6_INPUTS, "HNN", "jax_rwkv_wkv6_step"
+)
+wkv5, *_wkv5_steps = _family(
+    "wkv5",
+    lambda rng, sizes: _draw_wkv6(rng, sizes, constant_decay=True),
+    oracles.wkv6,
+    _WKV6_INPUTS | {"log_decay": "HN"},
+    "HNN",
+    "jax_rwkv_wkv6_step",
+)
+_WKV4_INPUTS = {"k": "BTC", "v": "BTC", "log_decay": "C", "u": "C"}
+wkv4, *_wkv4_steps = map(
+    _by_channel,
+    _family("wkv4", _draw_wkv4, oracles.wkv4, _WKV4_INPUTS, "3C", "jax_rwkv_wkv4_step"),
+)
+EARLIER_GENERATIONS = (wkv6, *_wkv6_steps, wkv5, *_wkv5_steps, wkv4, *_wkv4_steps)
+
+OPS = (wkv7, wkv7_step, wkv7_step_pooled, *EARLIER_GENERATIONS)
 RECURRENCES = tuple(op for op in OPS if op.step is not None)
 POOLED = tuple(op for op in OPS if "slots" in op.inputs)

@@ -22,6 +22,12 @@ def _emulator_targets():
     return emulator.targets()
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--exhaustive", action="store_true", help="every contract test for WKV-6, 5 and 4 too"
+    )
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU, and is skipped without one")
     config.addinivalue_line("markers", "sanitize: a few small launches, for compute-sanitizer")

@@ -11,8 +11,7 @@ _WKV7_INPUTS = ("r", "log_decay", "k", "v", "a", "b")
 
 def wkv7(r, log_decay, k, v, a, b, state=None, mask=None, reset=None):
     batch, time, heads, size = r.shape
-    mask = np.ones((batch, time), bool) if mask is None else mask
-    reset = np.zeros((batch, time), bool) if reset is None else reset
+    mask, reset = _flags(mask, reset, batch, time)
     final = np.zeros((batch, heads, size, size)) + (0 if state is None else state)
     decay, y, history = np.exp(log_decay), np.zeros(r.shape), []
     for at in zip(*np.nonzero(mask), strict=True):  # Each row's real tokens, in order.
@@ -34,16 +33,87 @@ def wkv7(r, log_decay, k, v, a, b, state=None, mask=None, reset=None):
             db[at], dread = _read(dnew.mT, read), _read(dnew, b[at])
             da[at] = _read(old.mT, dread)
             dstate[at[0]] = 0 if reset[at] else decay[at][..., None] * dnew + _outer(a[at], dread)
-        named = dict(zip(_WKV7_INPUTS, gradients, strict=True))
-        if state is not None:
-            named["state"] = dstate if len(state) == batch else dstate.sum(0, keepdims=True)
-        return named
+        return dict(zip(_WKV7_INPUTS, gradients, strict=True)) | _state_gradient(state, dstate)
 
     return (y, final), pull_back
 
 
-def step_of(sequence):
-    """The oracle of a step, with or without slots, from that of the sequence."""
+def wkv6(r, log_decay, k, v, u, state=None, mask=None, reset=None):
+    """WKV-5 too, if `log_decay` is [H, N]."""
+    batch, time, heads, size = r.shape
+    mask, reset = _flags(mask, reset, batch, time)
+    final = np.zeros((batch, heads, size, size)) + (0 if state is None else state)
+    decay, y, history = np.broadcast_to(np.exp(log_decay), r.shape), np.zeros(r.shape), []
+    for at in zip(*np.nonzero(mask), strict=True):
+        old = np.zeros(final.shape[1:]) if reset[at] else final[at[0]].copy()
+        y[at] = _read(old + _outer(u * k[at], v[at]), r[at])
+        final[at[0]] = decay[at][..., None] * old + _outer(k[at], v[at])
+        history.append((at, old))
+
+    def pull_back(dy, dfinal):
+        dr, dw, dk, dv = np.zeros((4, *r.shape))
+        du, dstate = np.zeros(u.shape), dfinal.copy()
+        for at, old in reversed(history):
+            dnew, dseen = dstate[at[0]], _outer(r[at], dy[at])
+            dwritten = dnew + u[..., None] * dseen
+            dr[at] = _read((old + _outer(u * k[at], v[at])).mT, dy[at])
+            dw[at] = decay[at] * (dnew * old).sum(-1)
+            dk[at], dv[at] = _read(dwritten.mT, v[at]), _read(dwritten, k[at])
+            du += k[at] * _read(dseen.mT, v[at])
+            dstate[at[0]] = 0 if reset[at] else decay[at][..., None] * dnew + dseen
+        dw = dw if log_decay.ndim == 4 else dw.sum((0, 1))
+        return {"r": dr, "log_decay": dw, "k": dk, "v": dv, "u": du} | _state_gradient(
+            state, dstate
+        )
+
+    return (y, final), pull_back
+
+
+def wkv4(log_decay, k, v, u, state=None, mask=None, reset=None):
+    """Keeps the plain sums p and q, which float64 holds for |k| up to about 350."""
+    batch, time, channels = k.shape
+    mask, reset = _flags(mask, reset, batch, time)
+    empty = np.array([[0], [0], [-1e38]]) * np.ones(channels)
+    entry = np.broadcast_to(empty if state is None else state, (batch, 3, channels))
+    decay, y, final, histories = np.exp(log_decay), np.zeros(k.shape), entry.copy(), {}
+    for row in np.flatnonzero(mask.any(-1)):
+        (p, q), m = entry[row, :2] * np.exp(entry[row, 2]), entry[row, 2]
+        histories[row] = []
+        for at in ((row, t) for t in np.flatnonzero(mask[row])):
+            p, q, m = empty if reset[at] else (p, q, m)
+            histories[row].append((at, p, q, m))
+            key, own = np.exp(k[at]), np.exp(u + k[at])
+            y[at] = (p + own * v[at]) / (q + own)
+            p, q, m = decay * p + key * v[at], decay * q + key, np.maximum(m + log_decay, k[at])
+        final[row] = p * np.exp(-m), q * np.exp(-m), m
+
+    def pull_back(dy, dfinal):
+        (dw, du), (dk, dv) = np.zeros((2, channels)), np.zeros((2, *k.shape))
+        dstate = dfinal.copy()
+        for row, history in histories.items():
+            dp, dq = dfinal[row, :2] * np.exp(-final[row, 2])
+            dm = dfinal[row, 2] - (dfinal[row, :2] * final[row, :2]).sum(0)
+            for at, p, q, m in reversed(history):
+                key, own = np.exp(k[at]), np.exp(u + k[at])
+                dtop = dy[at] / (q + own)
+                down = dtop * own * ((v[at] * q - p) / (q + own))
+                dolder = dm * (1 + np.sign(m + log_decay - k[at])) / 2  # A tie is split evenly.
+                dk[at] = down + key * (dp * v[at] + dq) + dm - dolder
+                dv[at] = dtop * own + key * dp
+                du += down
+                dw += decay * (dp * p + dq * q) + dolder
+                dp, dq, dm = decay * dp + dtop, decay * dq - dtop * y[at], dolder
+                if reset[at]:
+                    dp, dq, dm = np.zeros((3, channels))
+            scale = np.exp(m)  # p, q and m are now those before the first token.
+            dstate[row] = dp * scale, dq * scale, dm + dp * p + dq * q
+        return {"log_decay": dw, "k": dk, "v": dv, "u": du} | _state_gradient(state, dstate)
+
+    return (y, final), pull_back
+
+
+def step_of(sequence, shared=()):
+    """The oracle of a step, with or without slots. The inputs `shared` have no batch axis."""
 
     def step(state=None, slots=None, reset=None, **inputs):
         active = None if slots is None else (slots >= 0) & (slots < len(state))
@@ -58,10 +128,11 @@ def step_of(sequence):
             pool[slots[active]] = rows[active]
             return pool
 
+        parameters = {name: inputs.pop(name) for name in shared}
         tokens = inputs | {"reset": reset, "mask": active}
         tokens = {name: x[:, None] for name, x in tokens.items() if x is not None}
         (y, final), pull_sequence = sequence(
-            **tokens, state=state if slots is None else gather(state)
+            **tokens, **parameters, state=state if slots is None else gather(state)
         )
 
         def pull_back(dy, dfinal):
@@ -73,6 +144,19 @@ def step_of(sequence):
         return (y[:, 0], final if slots is None else scatter(final, state)), pull_back
 
     return step
+
+
+def _flags(mask, reset, *shape):
+    return (
+        np.ones(shape, bool) if mask is None else mask,
+        np.zeros(shape, bool) if reset is None else reset,
+    )
+
+
+def _state_gradient(state, by_row):
+    if state is None:
+        return {}
+    return {"state": by_row if len(state) == len(by_row) else by_row.sum(0, keepdims=True)}
 
 
 def _read(matrix, vector):

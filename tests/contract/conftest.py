@@ -2,6 +2,14 @@ import cases
 import jax
 import pytest
 
+from .selection import is_default
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--exhaustive"):
+        config.hook.pytest_deselected(items=[item for item in items if not is_default(item)])
+        items[:] = filter(is_default, items)
+
 
 @pytest.fixture(autouse=True)
 def _strict_promotion():

@@ -84,7 +84,9 @@ def assert_close(actual, expected, bound, name):
     actual = widen(actual)
     assert actual.shape == expected.shape, name
     np.testing.assert_array_equal(np.isnan(actual), np.isnan(expected), f"NaN in {name}")
-    actual, expected = (x[~np.isnan(expected)] for x in (actual, expected))
+    empty = expected < -1e37  # WKV-4's empty exponent, which would drown every other entry.
+    np.testing.assert_allclose(actual[empty], expected[empty], 1e-7, err_msg=name)
+    actual, expected = (x[~np.isnan(expected) & ~empty] for x in (actual, expected))
     # Inputs are of order 1, which is the scale to use for a result that is exactly 0.
     error = np.linalg.norm(actual - expected) / (np.linalg.norm(expected) or 1)
     assert error <= bound, f"{name}: error {error:.2e} is over {bound:.0e}"

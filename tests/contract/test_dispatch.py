@@ -75,24 +75,27 @@ def test_the_default_is_right_on_the_cpu_beside_the_extension(op, install, plain
 
 
 @pytest.mark.parametrize(
-    ("architectures", "size", "reason"),
+    ("architectures", "reason"),
     [
-        ([], 64, MISSING),
-        (["80-real", "120-real"], 64, "80-real, 120-real, which do not cover this GPU's sm_90"),
-        (["90-real"], 256, "head sizes up to 128; got 256"),
+        ([], MISSING),
+        (["80-real", "120-real"], "80-real, 120-real, which do not cover this GPU's sm_90"),
+        (["90-real"], None),
     ],
 )
-def test_falling_back_on_a_gpu_warns_once(op, install, architectures, size, reason):
+def test_falling_back_on_a_gpu_warns_once(op, install, architectures, reason):
+    if reason is None and op.too_large is None:
+        pytest.skip("the kernel takes every size")
+    sizes, reason = ({}, reason) if reason else op.too_large
     install(architectures)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", RuntimeWarning)
-        lower(op, None, "cpu", N=size, T=1)
+        lower(op, None, "cpu", **sizes, T=1)
         assert not caught
         for batch in (1, 2):
-            assert not uses_kernel(op, lower(op, None, "cuda", N=size, B=batch, T=1))
+            assert not uses_kernel(op, lower(op, None, "cuda", **sizes, B=batch, T=1))
     assert [reason in str(warning.message) for warning in caught] == [True]
     with pytest.raises(ValueError, match=reason):
-        lower(op, "cuda", "cuda", N=size)
+        lower(op, "cuda", "cuda", **sizes)
 
 
 def test_a_required_kernel_is_refused_on_the_cpu(op, install):

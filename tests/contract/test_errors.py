@@ -49,7 +49,9 @@ def test_an_unknown_implementation(op):
 
 def test_the_limits_of_the_cuda_kernel(op):
     way_out = r'\. Use implementation="xla"\.'
-    refused(op, op.make(N=256, T=2), ValueError, f".*up to 128; got 256{way_out}", "cuda")
+    if op.too_large:
+        sizes, reason = op.too_large
+        refused(op, op.make(T=2, **sizes), ValueError, f".*{reason}{way_out}", "cuda")
     with jax.enable_x64():
         refused(op, op.make("float64"), ValueError, f".*got float64{way_out}", "cuda")
 
@@ -98,6 +100,20 @@ def test_the_limits_of_the_cuda_kernel(op):
 def test_wkv7_messages(name, change, error, message):
     arguments = cases.wkv7.make("bfloat16")
     refused(cases.wkv7, arguments | {name: change(arguments[name])}, error, re.escape(message))
+
+
+@pytest.mark.parametrize(
+    ("op", "name", "shape", "message"),
+    [
+        (cases.wkv6, "u", (128,), "u must be [H, N] = (2, 64) to match r; got (128,)."),
+        (cases.wkv6, "log_decay", (2, 64), "log_decay must be [B, T, H, N] = (3, 130, 2, 64)"),
+        (cases.wkv5, "log_decay", (3, 130, 2, 64), "log_decay must be [H, N] = (2, 64) to match r"),
+        (cases.wkv4, "state", (3, 64, 3), "state must be [B, 3, C] = (3, 3, 64) to match k"),
+    ],
+    ids=["wkv6-u", "wkv6-log_decay", "wkv5-log_decay", "wkv4-state"],
+)
+def test_messages_of_the_earlier_generations(op, name, shape, message):
+    refused(op, op.make() | {name: np.zeros(shape, np.float32)}, ValueError, re.escape(message))
 
 
 def test_repeated_slots(pooled):

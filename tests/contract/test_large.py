@@ -25,6 +25,12 @@ def check_rows(op, rows, dtype, **sizes):
     """Holds every 7 rows, as a group, to the bounds."""
     arguments = op.make(dtype, B=7, **sizes)
     cotangents, expected = harness.expect(op, arguments)
+    # Gradients are linear in the cotangents, so a weight stands for the repeats of a row.
+    repeats = np.bincount(np.arange(rows) % 7)
+    _, pull_back = op.oracle(**harness.widen(arguments))
+    totals = pull_back(*((x.T * repeats).T for x in harness.widen(cotangents)))
+    for name in op.parameters:
+        del expected[1][name]
 
     def worst_errors(arguments, cotangents, expected):
         def spread(x):
@@ -36,11 +42,15 @@ def check_rows(op, rows, dtype, **sizes):
             errors = jnp.sqrt(by_row.reshape(-1, 7).sum(-1) / jnp.square(pattern).sum())
             return jnp.nan_to_num(errors, nan=jnp.inf).max()
 
-        actual = with_gradients(bind(op, "cuda"))(*jax.tree.map(spread, (arguments, cotangents)))
-        return jax.tree.map(worst, actual, expected)
+        arguments = {n: x if n in op.parameters else spread(x) for n, x in arguments.items()}
+        actual = with_gradients(bind(op, "cuda"))(arguments, map(spread, cotangents))
+        sums = {name: actual[1].pop(name) for name in op.parameters}
+        return jax.tree.map(worst, actual, expected), sums
 
     inputs = (arguments, cotangents, jax.tree.map(np.float32, expected))
-    outputs, gradients = harness.compile_for(worst_errors, *inputs, targets=op.targets)(*inputs)
+    compiled = harness.compile_for(worst_errors, *inputs, targets=op.targets)
+    (outputs, gradients), sums = compiled(*inputs)
+    harness.assert_gradients(dtype, sums, {name: totals[name] for name in op.parameters})
     assert max(map(float, outputs)) <= harness.BOUNDS[dtype][0], outputs
     assert max(map(float, gradients.values())) <= harness.BOUNDS[dtype][1], gradients
 
@@ -72,13 +82,27 @@ def test_cuda_computes_every_token(recurrence, time, dtype):
     def repeat(dy, dstate):
         dy[:] = periodic(dy, short)
 
-    pattern = recurrence.make(dtype, without=recurrence.optional, B=1, T=PERIOD, H=1)
-    arguments = {name: periodic(x, short) for name, x in pattern.items()}
-    (dy, dstate), ((y, state), gradients) = harness.expect(recurrence, arguments, edit=repeat)
-    arguments = {name: periodic(x, time) for name, x in pattern.items()}
-    actual = harness.run(recurrence, "cuda", arguments, [periodic(dy, time), dstate])
-    expected = (y[:, source], state), {name: x[:, source] for name, x in gradients.items()}
-    harness.assert_results(recurrence, dtype, actual, expected)
+    def forget(arguments):
+        if "log_decay" in recurrence.parameters:
+            arguments["log_decay"] -= 0.2
+
+    def inputs(length):
+        shared = recurrence.parameters
+        return {name: x if name in shared else periodic(x, length) for name, x in pattern.items()}
+
+    pattern = recurrence.make(dtype, without=recurrence.optional, edit=forget, B=1, T=PERIOD, H=1)
+    (dy, dstate), ((y, state), gradients) = harness.expect(recurrence, inputs(short), edit=repeat)
+    # Each further period adds as much to the gradient of a parameter as the first does.
+    _, pull_back = recurrence.oracle(**harness.widen(inputs(short + PERIOD)))
+    longer = pull_back(*harness.widen([periodic(dy, short + PERIOD), dstate]))
+    gradients = {
+        name: x + (time - short) / PERIOD * (longer[name] - x)
+        if name in recurrence.parameters
+        else x[:, source]
+        for name, x in gradients.items()
+    }
+    actual = harness.run(recurrence, "cuda", inputs(time), [periodic(dy, time), dstate])
+    harness.assert_results(recurrence, dtype, actual, ((y[:, source], state), gradients))
 
 
 @small_and_large("shape", (2, 3 * PERIOD, 2, 64), (9, 65_536, 64, 64))
@@ -90,24 +114,34 @@ def test_cuda_offsets_pass_32_bits(recurrence, shape):
     x = (0.04 * rng.normal(size=(batch, PERIOD, heads, size))).astype(jnp.bfloat16)
     w = rng.uniform(-0.6, -0.3, x.shape).astype(jnp.bfloat16)
 
-    def last_tokens(x, w):
-        x, w = jax.lax.optimization_barrier(
-            [jnp.tile(p, (1, time // PERIOD, 1, 1)) for p in (x, w)]
-        )
-        arguments = {name: w if name == "log_decay" else x for name in names}
-        function = with_gradients(lambda arguments: bind(recurrence, "cuda")(arguments)[:1])
-        return jax.tree.map(lambda t: t[-1:, -PERIOD:, -1:], function(arguments, [x]))
+    if "C" in recurrence.sizes:
+        x, w = (p.reshape(batch, PERIOD, -1) for p in (x, w))
+    last_head = np.s_[-1:, -PERIOD:, -size if "C" in recurrence.sizes else -1 :]
+    tokens = [name for name in names if name not in recurrence.parameters]
 
-    (y,), gradients = harness.compile_for(last_tokens, x, w, targets=recurrence.targets)(x, w)
-    x, w = (np.tile(harness.widen(p[-1:, :, -1:]), (1, 2, 1, 1)) for p in (x, w))
-    outputs, pull_back = recurrence.oracle(**{n: w if n == "log_decay" else x for n in names})
-    expected = {n: g[:, -PERIOD:] for n, g in pull_back(x, np.zeros_like(outputs[1])).items()}
+    def arguments_from(x, w):
+        arguments = {name: w if name == "log_decay" else x for name in names}
+        return arguments | {name: arguments[name][-1, 0] for name in recurrence.parameters}
+
+    def repeated(numpy, p, count):
+        return numpy.tile(p, (1, count, *[1] * (p.ndim - 2)))
+
+    def last_tokens(x, w):
+        x, w = jax.lax.optimization_barrier([repeated(jnp, p, time // PERIOD) for p in (x, w)])
+        function = with_gradients(lambda arguments: bind(recurrence, "cuda")(arguments)[:1])
+        (y,), gradients = function(arguments_from(x, w), [x])
+        return y[last_head], {name: gradients[name][last_head] for name in tokens}
+
+    y, gradients = harness.compile_for(last_tokens, x, w, targets=recurrence.targets)(x, w)
+    x, w = (repeated(np, harness.widen(p[last_head]), 2) for p in (x, w))
+    outputs, pull_back = recurrence.oracle(**arguments_from(x, w))
+    expected = pull_back(x, np.zeros_like(outputs[1]))
     harness.assert_close(y, outputs[0][:, -PERIOD:], harness.BOUNDS["bfloat16"][0], "y")
-    harness.assert_gradients("bfloat16", gradients, expected)
+    harness.assert_gradients("bfloat16", gradients, {n: expected[n][:, -PERIOD:] for n in tokens})
 
 
 @pytest.mark.gpu
 def test_cuda_inference_copies_no_operand(recurrence):
-    arguments = recurrence.make("bfloat16", T=500, H=8)
+    arguments = recurrence.make("bfloat16", T=500, H=8, C=512)
     compiled = harness.compile_for(bind(recurrence, "cuda"), arguments)
     assert compiled.memory_analysis().temp_size_in_bytes < arguments["k"].nbytes / 2

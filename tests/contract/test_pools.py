@@ -11,7 +11,7 @@ def test_only_the_named_slots_change(pooled, implementation):
     arguments["slots"][:], arguments["reset"][:] = [-1, 3], True
     arguments["state"][3] = np.nan
     for name, axes in pooled.inputs.items():
-        if axes.startswith("BH"):
+        if axes.startswith(("BH", "BC")):
             arguments[name][0] = np.nan
     (y, pool), _ = harness.check(pooled, implementation, arguments)
     np.testing.assert_array_equal(harness.widen(y)[0], 0)
@@ -26,7 +26,7 @@ def test_numpy_slots_beyond_int32_are_idle(pooled, implementation):
 
 
 def test_a_decode_loop_updates_a_donated_pool_in_place(pooled, implementation):
-    sizes = {"B": 2, "H": 1, "P": 64}
+    sizes = {"B": 2, "H": 1, "P": 256 if "C" in pooled.sizes else 64}
     pool = pooled.make(**sizes)["state"]
     steps = [pooled.make(without=["state"], seed=seed, **sizes) for seed in range(100)]
     tokens = jax.tree.map(lambda *xs: np.stack(xs), *steps)

@@ -1,18 +1,31 @@
 """Inputs that have broken other implementations of these recurrences."""
 
+import inspect
+
 import cases
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_rwkv.ops.wkv7 import xla
+from jax_rwkv.ops._chunks import ACCELERATOR_SCHEDULE
+from jax_rwkv.ops.wkv4 import xla as wkv4_xla
+from jax_rwkv.ops.wkv6 import xla as wkv6_xla
+from jax_rwkv.ops.wkv7 import xla as wkv7_xla
 
 from . import harness
 from .harness import check, implementations
 
 both_dtypes = pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 FLAGS = ("mask", "reset")
+
+
+def only(*ops):
+    """Narrows the `recurrence` fixture."""
+    return pytest.mark.parametrize("recurrence", ops, ids=lambda op: op.name)
+
+
+matrix_states = only(cases.wkv7, cases.wkv6, cases.wkv5)
 
 
 def unflagged(arguments):
@@ -24,11 +37,18 @@ def tokens_of(op):
     return [name for name, axes in op.inputs.items() if "T" in axes and name not in FLAGS]
 
 
+def parameters_of(op, arguments):
+    return {name: arguments[name] for name in op.parameters}
+
+
 @both_dtypes
 @pytest.mark.parametrize("strong", [-100, -1e30, -np.inf])
 def test_strong_decay_at_the_edges_of_chunks(recurrence, implementation, dtype, strong):
     def edit(arguments):
         arguments["log_decay"][:] = -0.01
+        if "log_decay" in recurrence.parameters:
+            arguments["log_decay"][..., ::3] = strong
+            return
         arguments["log_decay"][:, [0, 15, 16, 64]] = strong
         arguments["log_decay"][:, [37, 100], :, ::3] = strong  # And in some channels, mid-chunk.
 
@@ -51,6 +71,7 @@ def test_wide_range_of_decay(recurrence, implementation, dtype):
     check(recurrence, implementation, arguments)
 
 
+@matrix_states
 @both_dtypes
 def test_weak_decay_is_not_rounded_away(recurrence, implementation, dtype):
     arguments = recurrence.make(dtype, wide=True, without=FLAGS, B=1, T=4096, H=1)
@@ -74,6 +95,7 @@ def test_wkv7_on_a_repeated_key(implementation, dtype):
     check(cases.wkv7, implementation, cases.wkv7.make(dtype, edit=edit), ill_conditioned=["a", "b"])
 
 
+@matrix_states
 @both_dtypes
 def test_the_state_is_indexed_key_then_value(recurrence, implementation, dtype):
     def edit(arguments):
@@ -86,14 +108,15 @@ def test_the_state_is_indexed_key_then_value(recurrence, implementation, dtype):
     np.testing.assert_array_equal(harness.widen(y), np.broadcast_to(np.arange(64) == 5, y.shape))
 
 
-def test_a_shared_state_gets_the_sum_of_the_rows_gradients(recurrence, implementation):
+def test_what_rows_share_gets_the_sum_of_their_gradients(recurrence, implementation):
     arguments = recurrence.make("bfloat16", without=FLAGS, B=64, T=33, H=1)
     arguments["state"] = arguments["state"][:1]
     _, first = check(recurrence, implementation, arguments)
     cotangents, _ = harness.expect(recurrence, arguments)
     for _ in range(20 if implementation == "cuda" and jax.default_backend() == "gpu" else 1):
         _, again = harness.run(recurrence, implementation, arguments, cotangents)
-        np.testing.assert_array_equal(again["state"], first["state"])
+        for name in ["state", *recurrence.parameters]:
+            np.testing.assert_array_equal(again[name], first[name])
 
 
 @pytest.mark.parametrize("state", ["shared", None])
@@ -110,6 +133,7 @@ def test_chained_calls_match_one_pass(recurrence, implementation):
     def chained(arguments):
         def part(op, time, state):
             tokens = {name: arguments[name][:, time] for name in tokens_of(recurrence)}
+            tokens |= parameters_of(recurrence, arguments)
             return op.function(**tokens, state=state, implementation=implementation)
 
         head, state = part(recurrence, slice(2048), arguments["state"])
@@ -134,7 +158,7 @@ def test_padding_is_inert_whatever_it_holds(recurrence, implementation, dtype, s
     arguments["reset"][:] = ~mask
     for name in tokens_of(recurrence):
         arguments[name][~mask] = np.nan
-        arguments[name][~mask, :, ::2] = np.inf
+        arguments[name][~mask, ..., ::2] = np.inf
     with np.errstate(invalid="ignore"):
         (y, state), gradients = check(recurrence, implementation, arguments)
     np.testing.assert_array_equal(state[0], arguments["state"][0])
@@ -152,7 +176,8 @@ def test_packed_documents_match_separate_runs(recurrence, implementation, dtype)
     for row, documents in enumerate(starts):
         for start, end in zip(documents, [*documents[1:], None], strict=True):
             at = np.s_[row : row + 1, start:end]
-            alone = harness.widen({name: arguments[name][at] for name in tokens_of(recurrence)})
+            alone = {name: arguments[name][at] for name in tokens_of(recurrence)}
+            alone = harness.widen(alone | parameters_of(recurrence, arguments))
             (expected, _), _ = recurrence.oracle(**alone)
             harness.assert_close(y[at], expected, harness.BOUNDS[dtype][0], f"y of {at}")
 
@@ -175,7 +200,9 @@ def test_nan_stays_in_its_document(recurrence, implementation, dtype):
     # A kernel may carry NaN between the documents that share its 16-token chunk.
     spoiled = 40 if implementation == "cuda" else 68
     for row, name in enumerate(["k", "v", "log_decay"]):
-        arguments[name][row, spoiled] = np.nan
+        # The earlier generations read the state before they decay it.
+        early = name == "log_decay" and recurrence is not cases.wkv7
+        arguments["k" if name in recurrence.parameters else name][row, spoiled - early] = np.nan
     (y, state), actual = harness.run(recurrence, implementation, arguments, cotangents)
     assert np.isnan(harness.widen(y)[:, spoiled:70]).all()
     harness.assert_outputs(recurrence, dtype, (y[:, 70:], state), (outputs[0][:, 70:], outputs[1]))
@@ -183,20 +210,27 @@ def test_nan_stays_in_its_document(recurrence, implementation, dtype):
     harness.assert_gradients(dtype, *later)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_wkv7_xla_as_scheduled_for_accelerators(dtype):
+@both_dtypes
+def test_xla_as_scheduled_for_accelerators(recurrence, dtype):
     """On a GPU this runs there, where float32 must not quietly become TF32."""
+    xla = {cases.wkv7: wkv7_xla, cases.wkv4: wkv4_xla}.get(recurrence, wkv6_xla)
+    order = [n for n in inspect.signature(recurrence.function).parameters if n in recurrence.inputs]
 
     def function(arguments):
         arguments = arguments | {"reset": arguments["reset"] & arguments["mask"]}
-        return xla.sequence(*map(arguments.get, cases.wkv7.inputs), xla.ACCELERATOR_SCHEDULE)
+        for name in recurrence.parameters:
+            arguments[name] = arguments[name][None].astype(jnp.float32)
+        return xla.sequence(*map(arguments.get, order), ACCELERATOR_SCHEDULE)
 
-    harness.check_function(cases.wkv7, "xla", function, cases.wkv7.make(dtype, B=1, T=700))
+    harness.check_function(recurrence, "xla", function, recurrence.make(dtype, B=1, T=700))
 
 
-def test_wkv7_xla_saves_one_state_per_chunk():
-    arguments = cases.wkv7.make(without=cases.wkv7.optional, B=1, T=1024, H=1)
-    function = harness.bind(cases.wkv7, "xla")
+def test_xla_saves_one_state_per_chunk(recurrence):
+    arguments = recurrence.make(without=FLAGS, B=1, T=1024, H=1)
+    function = harness.bind(recurrence, "xla")
     saved = jax.eval_shape(lambda arguments: jax.vjp(function, arguments)[1], arguments)
-    inputs, states = sum(x.size for x in arguments.values()), 1024 // 16 * 64 * 64
+    states = 1024 // 16 * arguments.pop("state").size
+    inputs = sum(x.size for x in arguments.values())
+    if "log_decay" in recurrence.parameters:  # WKV-5 repeats it, and WKV-4 flags each token.
+        inputs += arguments["k"].size if recurrence is cases.wkv5 else 1024
     assert sum(x.size for x in jax.tree.leaves(saved)) <= inputs + states + 64

@@ -8,7 +8,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from . import harness
 from .harness import bind, implementations, with_gradients
 
-MESH_AXES = {"B": "rows", "H": "heads"}
+MESH_AXES = {"B": "rows", "H": "heads", "C": "heads"}
 SIZES = {"B": 8, "T": 4, "H": 4, "N": 64}
 modes = pytest.mark.parametrize("mode", ["auto", "explicit", "shard_map"])
 
@@ -52,13 +52,19 @@ def assert_nothing_moves(text, allowed=()):
         assert collective in allowed or collective not in text
 
 
+def sums_of(op):
+    """The gradient of a parameter is a sum over all rows."""
+    return ["all-reduce"] if op.parameters else []
+
+
 @modes
 @implementations("cuda", "xla")
 @pytest.mark.parametrize("op", [op for op in cases.OPS if op.sharded], ids=lambda op: op.name)
 @pytest.mark.parametrize("plain", [False, True], ids=["full", "plain"])
 def test_rows_and_heads(op, implementation, mode, plain):
     arguments = op.make("bfloat16", without=op.optional if plain else (), **SIZES)
-    assert_nothing_moves(check_sharded(op, implementation, mode, arguments, op.sharded))
+    text = check_sharded(op, implementation, mode, arguments, op.sharded)
+    assert_nothing_moves(text, allowed=sums_of(op))
 
 
 @modes
@@ -74,32 +80,37 @@ def test_a_replicated_state_sums_its_gradient_across_devices(recurrence, impleme
 def test_a_scan_carries_the_state_under_shard_map(recurrence, implementation):
     def in_two_pieces(arguments):
         def advance(state, piece):
-            return bind(recurrence, implementation)(piece | {"state": state})[::-1]
+            return bind(recurrence, implementation)(arguments | piece | {"state": state})[::-1]
 
         pieces = {
             name: jax.numpy.stack(jax.numpy.split(x, 2, axis=1))
             for name, x in arguments.items()
-            if name != "state"
+            if "T" in recurrence.inputs[name]
         }
         state, y = jax.lax.scan(advance, arguments["state"], pieces)
         return jax.numpy.concatenate(list(y), axis=1), state
 
     arguments = recurrence.make(**SIZES)
-    text = check_sharded(recurrence, implementation, "shard_map", arguments, "BH", in_two_pieces)
-    assert_nothing_moves(text)
+    text = check_sharded(recurrence, implementation, "shard_map", arguments, "BHC", in_two_pieces)
+    assert_nothing_moves(text, allowed=sums_of(recurrence))
 
 
 @modes
 @implementations("cuda", "xla")
 def test_a_pool_split_by_heads(pooled, implementation, mode):
-    text = check_sharded(pooled, implementation, mode, pooled.make(**SIZES), "H")
+    text = check_sharded(pooled, implementation, mode, pooled.make(**SIZES), "HC")
     if mode == "shard_map":  # XLA cannot split the pooled kernel by itself.
         assert_nothing_moves(text)
 
 
 def split_in_time(op, mesh):
     arguments = op.make(without=op.optional, **SIZES)
-    return arguments, jax.device_put(arguments, NamedSharding(mesh, PartitionSpec(None, "rows")))
+    specs = {
+        name: PartitionSpec() if name in op.parameters else PartitionSpec(None, "rows")
+        for name in arguments
+    }
+    shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
+    return arguments, jax.device_put(arguments, shardings)
 
 
 @implementations("cuda")
@@ -113,5 +124,5 @@ def test_time_split_in_auto_mode_is_gathered(recurrence, implementation):
 @implementations("xla")
 def test_time_split_in_explicit_mode_is_refused(recurrence, implementation):
     _, placed = split_in_time(recurrence, make_mesh(implementation, "explicit"))
-    with pytest.raises(ValueError, match=r"only B and H may be sharded.*jax\.sharding\.reshard"):
+    with pytest.raises(ValueError, match=r"only B and [HC] may be sharded.*jax\.sharding\.reshard"):
         bind(recurrence, implementation)(placed)

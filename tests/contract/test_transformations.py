@@ -11,7 +11,7 @@ from .harness import bind, compile_for, implementations, targets_of, with_gradie
 
 def small(op, **options):
     """Two tokens a chunk keep "xla" quick to compile; its longer chunks are tested elsewhere."""
-    return op.make(**{"B": 3, "T": 2, "H": 2, "N": 8} | options)
+    return op.make(**{"B": 3, "T": 2, "H": 2, "N": 8, "C": 8} | options)
 
 
 def stack(trees):
@@ -38,15 +38,18 @@ def test_with_jit_disabled(op, implementation):
 
 
 @implementations("cuda", "xla")
-@pytest.mark.parametrize("mapped", ["first", "state", "flags", "all"])
+@pytest.mark.parametrize("mapped", ["first", "state", "flags", "parameters", "all"])
 def test_vmap_of_the_gradient(op, implementation, mapped):
     variants = [small(op, seed=seed) for seed in range(3)]
     names = {
         "first": list(op.inputs)[:1],
         "state": ["state"],
         "flags": [name for name, x in variants[0].items() if not harness.is_float(x)],
+        "parameters": op.parameters,
         "all": list(op.inputs),
     }[mapped]
+    if not names:
+        pytest.skip("the op has no such arguments")
     rows = [{name: variant[name] for name in names} for variant in variants]
     cotangents, expected = stack([harness.expect(op, variants[0] | row) for row in rows])
     function = with_gradients(bind(op, implementation))

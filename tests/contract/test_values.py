@@ -109,6 +109,8 @@ def test_every_run_gives_the_same_bits(op, implementation, dtype):
     ],
 )
 def test_small_launches(op, implementation, dtype, size, plain):
-    sizes = {"B": 4, "H": 2, "N": size} | ({"B": 2, "T": 83} if "T" in op.sizes else {})
+    sizes = {"B": 4, "H": 2, "N": size, "C": size + 3} | (
+        {"B": 2, "T": 83} if "T" in op.sizes else {}
+    )
     arguments = op.make(dtype, wide=size == 128, without=op.optional if plain else (), **sizes)
     check(op, implementation, arguments)
