@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 SAMPLES = 5
-SAMPLE_SECONDS = 0.02
+SAMPLE_SECONDS = 0.05
 
 
 def milliseconds(
