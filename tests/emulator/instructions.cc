@@ -8,7 +8,10 @@ uint16_t held(const Lane* lanes, int reg, int row, int column) {
   return lanes[4 * row + column / 2].in[reg] >> 16 * (column % 2);
 }
 
-float widen(uint32_t bfloat16) { return bit_cast<float>(bfloat16 << 16); }
+template <bool kFloat16>
+float widen(uint16_t bits) {
+  return kFloat16 ? jax_rwkv::ptx::widen_float16(bits) : bit_cast<float>(uint32_t{bits} << 16);
+}
 
 uint16_t& in_memory(Lane* lanes, int matrix, int row, int column, bool transposed) {
   if (transposed) std::swap(row, column);
@@ -24,15 +27,16 @@ void hand_out(Lane* lanes, int reg, Element element) {
 
 }  // namespace
 
+template <bool kFloat16>
 void mma(Lane* lanes) {
   float b[16][8];
   for (int k = 0; k < 16; ++k) {
-    for (int n = 0; n < 8; ++n) b[k][n] = widen(held(lanes, 4 + k / 8, n, k % 8));
+    for (int n = 0; n < 8; ++n) b[k][n] = widen<kFloat16>(held(lanes, 4 + k / 8, n, k % 8));
   }
   for (int m = 0; m < 16; ++m) {
     float row[8] = {};
     for (int k = 0; k < 16; ++k) {
-      const float a = widen(held(lanes, m / 8 + k / 8 * 2, m % 8, k % 8));
+      const float a = widen<kFloat16>(held(lanes, m / 8 + k / 8 * 2, m % 8, k % 8));
       for (int n = 0; n < 8; ++n) row[n] += a * b[k][n];
     }
     for (int n = 0; n < 8; ++n) lanes[4 * (m % 8) + n / 2].sums[m / 8 * 2 + n % 2] += row[n];
@@ -60,6 +64,8 @@ void stmatrix(Lane* lanes) {
   }
 }
 
+template void mma<false>(Lane*);
+template void mma<true>(Lane*);
 template void ldmatrix<false>(Lane*);
 template void ldmatrix<true>(Lane*);
 template void stmatrix<false>(Lane*);

@@ -48,11 +48,15 @@ __global__ void probe(Data* data) {
 
   float sums[4] = {1.0f, 2.0f, 3.0f, static_cast<float>(lane)};
   ptx::mma(sums, plain, transposed[1], transposed[2]);
+  const uint32_t halves[4] = {ptx::pack_float16(lane, 3.0f), ptx::pack_float16(-2.0f, lane % 5),
+                              ptx::pack_float16(lane % 7, 1.0f), ptx::pack_float16(5.0f, -lane)};
+  ptx::mma_float16(sums, halves, halves[3], halves[2]);
   for (float sum : sums) put(static_cast<int>(sum));
 
   const float x = data->numbers[lane], y = data->numbers[31 - lane];
   put(ptx::pack_bfloat16(x, y));
   put(ptx::pack_float16(x, y));
+  put(ptx::max_or_nan_float16(ptx::pack_float16(x, y), ptx::pack_float16(-1.0f, 1.0f)));
   put(ptx::pack_bfloat16(ptx::widen_float16(ptx::pack_float16(x, 0.0f)), ptx::max_or_nan(x, y)));
   put(ptx::max_or_nan_bfloat16(ptx::pack_bfloat16(x, y), ptx::pack_bfloat16(-1.0f, 1.0f)));
   data->approximate[0][lane] = ptx::exp2(x);

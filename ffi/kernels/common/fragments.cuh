@@ -24,7 +24,7 @@ __device__ inline int row_half(int i) { return i / 2 % 2; }
 __device__ inline int row_of(int i) { return lane_index() / 4 + 8 * row_half(i); }
 __device__ inline int column_of(int i) { return 2 * (lane_index() % 4) + i % 2 + 8 * (i / 4); }
 
-// 16-bit elements: bfloat16 wherever they are multiplied. As a mask, each is all ones or zero.
+// 16-bit elements, bfloat16 unless a type is named. As a mask, each is all ones or zero.
 struct alignas(16) Fragment {
   uint32_t pair[4];
 };
@@ -62,9 +62,16 @@ __device__ inline Accumulator unpack(const Fragment& x) {
       [&](int i) { return i % 2 ? high_of<T>(x.pair[i / 2]) : low_of<T>(x.pair[i / 2]); });
 }
 
+template <class T = BFloat16>
 __device__ inline void add_product(Accumulator& sum, const Fragment& left, const Fragment& right) {
-  ptx::mma(sum.at, left.pair, right.pair[0], right.pair[2]);
-  ptx::mma(sum.at + 4, left.pair, right.pair[1], right.pair[3]);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    if constexpr (kIsBFloat16<T>) {
+      ptx::mma(sum.at + 4 * half, left.pair, right.pair[half], right.pair[half + 2]);
+    } else {
+      ptx::mma_float16(sum.at + 4 * half, left.pair, right.pair[half], right.pair[half + 2]);
+    }
+  }
 }
 
 __device__ inline Accumulator product(const Fragment& left, const Fragment& right) {
@@ -164,8 +171,10 @@ __device__ inline Fragment select(bool condition, const Fragment& x, const Fragm
 }
 
 // The matrix that is 1 under a mask and 0 elsewhere.
+template <class T = BFloat16>
 __device__ inline Fragment ones(const Fragment& mask) {
-  return fragment_of([&](int i) { return mask.pair[i] & 0x3f803f80u; });
+  constexpr uint32_t kOnes = kIsBFloat16<T> ? 0x3f803f80u : 0x3c003c00u;
+  return fragment_of([&](int i) { return mask.pair[i] & kOnes; });
 }
 
 // Column c is kept if bit c of `columns` is set.

@@ -24,6 +24,14 @@ __device__ inline void mma(float* d, const uint32_t (&a)[4], uint32_t b0, uint32
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
+// The same on float16 operands.
+__device__ inline void mma_float16(float* d, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
 // Transposes an 8 x 8 matrix of 16-bit elements that is spread over a warp.
 __device__ inline uint32_t movmatrix(uint32_t pair) {
   uint32_t result;
@@ -135,6 +143,12 @@ __device__ inline float max_or_nan(float x, float y) {
 __device__ inline uint32_t max_or_nan_bfloat16(uint32_t x, uint32_t y) {
   uint32_t pair;
   asm("max.NaN.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(x), "r"(y));
+  return pair;
+}
+
+__device__ inline uint32_t max_or_nan_float16(uint32_t x, uint32_t y) {
+  uint32_t pair;
+  asm("max.NaN.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(x), "r"(y));
   return pair;
 }
 

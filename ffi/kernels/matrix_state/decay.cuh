@@ -56,21 +56,18 @@ class LogDecays {
  public:
   template <class Element, int N>
   __device__ LogDecays(Tile<Element, N>& tile, int slice) {
-    constexpr Side kSide = kRows == kTokenRows ? kRight : kLeft;
-    if constexpr (kIsBFloat16<W>) {
-      const Fragment raw = load_transposed<kSide>(tile, slice);
-      const uint32_t lowest = pack_pair<W>(kLowestLogDecay, kLowestLogDecay);
-      w_.high = fragment_of([&](int i) { return ptx::max_or_nan_bfloat16(raw.pair[i], lowest); });
+    if constexpr (kIsFloat32<W>) {
+      w_ = split(accumulator_of([&](int i) {
+        return ptx::max_or_nan(tile.at(column_of(i), kFragmentSize * slice + row_of(i)),
+                               kLowestLogDecay);
+      }));
     } else {
-      Accumulator raw;
-      if constexpr (kIsFloat32<W>) {
-        raw = accumulator_of(
-            [&](int i) { return tile.at(column_of(i), kFragmentSize * slice + row_of(i)); });
-      } else {
-        raw = unpack<W>(load_transposed<kSide>(tile, slice));
-      }
-      w_ =
-          split(accumulator_of([&](int i) { return ptx::max_or_nan(raw.at[i], kLowestLogDecay); }));
+      const Fragment raw = load_transposed<kRows == kTokenRows ? kRight : kLeft>(tile, slice);
+      const uint32_t lowest = pack_pair<W>(kLowestLogDecay, kLowestLogDecay);
+      w_.high = fragment_of([&](int i) {
+        return kIsBFloat16<W> ? ptx::max_or_nan_bfloat16(raw.pair[i], lowest)
+                              : ptx::max_or_nan_float16(raw.pair[i], lowest);
+      });
     }
   }
 
@@ -86,11 +83,12 @@ class LogDecays {
   // For each token t, over the tokens s under mask[t, s].
   __device__ Accumulator sum_under(const Fragment& mask) const {
     Accumulator result{};
+    using Part = std::conditional_t<kIsFloat32<W>, BFloat16, W>;
     const auto add = [&](const Fragment& part) {
-      kRows == kTokenRows ? add_product(result, ones(mask), part)
-                          : add_product(result, part, ones(mask));
+      kRows == kTokenRows ? add_product<Part>(result, ones<Part>(mask), part)
+                          : add_product<Part>(result, part, ones<Part>(mask));
     };
-    if constexpr (!kIsBFloat16<W>) add(w_.low);
+    if constexpr (kIsFloat32<W>) add(w_.low);
     add(w_.high);
     return result;
   }

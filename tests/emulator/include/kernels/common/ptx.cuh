@@ -5,6 +5,7 @@
 
 namespace emulator {
 
+template <bool kFloat16>
 void mma(Lane* lanes);
 void movmatrix(Lane* lanes);
 template <bool kTransposed>
@@ -30,7 +31,10 @@ namespace jax_rwkv::ptx {
 inline void* dynamic_shared_memory() { return emulator::shared_memory(); }
 
 inline void mma(float* d, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-  emulator::with_warp(emulator::mma, {{a[0], a[1], a[2], a[3], b0, b1}, {}, d});
+  emulator::with_warp(emulator::mma<false>, {{a[0], a[1], a[2], a[3], b0, b1}, {}, d});
+}
+inline void mma_float16(float* d, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  emulator::with_warp(emulator::mma<true>, {{a[0], a[1], a[2], a[3], b0, b1}, {}, d});
 }
 
 inline uint32_t movmatrix(uint32_t pair) {
@@ -74,6 +78,11 @@ inline float max_or_nan(float x, float y) { return std::isunordered(x, y) ? NAN 
 inline uint32_t max_or_nan_bfloat16(uint32_t x, uint32_t y) {
   return pack_bfloat16(max_or_nan(__uint_as_float(x << 16), __uint_as_float(y << 16)),
                        max_or_nan(__uint_as_float(x >> 16 << 16), __uint_as_float(y >> 16 << 16)));
+}
+
+inline uint32_t max_or_nan_float16(uint32_t x, uint32_t y) {
+  return pack_float16(max_or_nan(widen_float16(x), widen_float16(y)),
+                      max_or_nan(widen_float16(x >> 16), widen_float16(y >> 16)));
 }
 
 }  // namespace jax_rwkv::ptx
