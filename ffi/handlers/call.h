@@ -34,8 +34,9 @@ struct Expected {
 // Hands out a call's operands and results in order. After a fault it hands out null.
 class Call {
  public:
-  Call(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results)
-      : stream_(stream), operands_(operands), results_(results) {}
+  Call(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
+       ffi::Dictionary attributes)
+      : stream_(stream), operands_(operands), results_(results), attributes_(attributes) {}
 
   bool ok() const { return fault_.empty(); }
 
@@ -57,6 +58,21 @@ class Call {
   }
 
   ffi::AnyBuffer peek(size_t operand) const { return *operands_.get<ffi::AnyBuffer>(operand); }
+
+  // The size of a buffer's axis, counted from the back: -1 is the last.
+  int size(const char* name, ffi::AnyBuffer buffer, int axis) {
+    const int rank = buffer.dimensions().size();
+    if (!require(rank >= -axis, name, " needs ", -axis, " axes; got ", rank)) return 1;
+    const int result = narrow(name, buffer.dimensions()[rank + axis]);
+    return ok() ? result : 1;
+  }
+
+  template <class Value>
+  Value attribute(const char* name) {
+    const auto value = attributes_.get<Value>(name);
+    require(value.has_value(), "the attribute ", name, " is missing or has the wrong type");
+    return value.has_value() ? *value : Value{};
+  }
 
   ffi::AnyBuffer peek_result(size_t result) const { return **results_.get<ffi::AnyBuffer>(result); }
 
@@ -113,6 +129,7 @@ class Call {
   cudaStream_t stream_;
   ffi::RemainingArgs operands_;
   ffi::RemainingRets results_;
+  ffi::Dictionary attributes_;
   size_t next_operand_ = 0, next_result_ = 0;
   std::string fault_;
   cudaError_t status_ = cudaSuccess;
@@ -121,13 +138,19 @@ class Call {
 template <void (*kHandle)(Call&)>
 Target target(const char* name) {
   static const auto handler =
-      ffi::Ffi::Bind().Ctx<ffi::PlatformStream<cudaStream_t>>().RemainingArgs().RemainingRets().To(
-          [name](cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results) {
-            Call call(stream, operands, results);
-            kHandle(call);
-            return call.outcome(name);
-          },
-          {ffi::Traits::kCmdBufferCompatible});
+      ffi::Ffi::Bind()
+          .Ctx<ffi::PlatformStream<cudaStream_t>>()
+          .RemainingArgs()
+          .RemainingRets()
+          .Attrs()
+          .To(
+              [name](cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                     ffi::Dictionary attributes) {
+                Call call(stream, operands, results, attributes);
+                kHandle(call);
+                return call.outcome(name);
+              },
+              {ffi::Traits::kCmdBufferCompatible});
   XLA_FFI_Handler* entry = [](XLA_FFI_CallFrame* frame) { return handler->Call(frame); };
   return {name, reinterpret_cast<void*>(entry)};
 }

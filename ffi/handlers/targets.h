@@ -12,10 +12,14 @@ struct Target {
 
 std::vector<Target> matrix_state_targets();
 std::vector<Target> wkv4_targets();
+std::vector<Target> mm8_targets();
+std::vector<Target> mhc_targets();
+std::vector<Target> rope_targets();
 
 inline std::vector<Target> all_targets() {
   std::vector<Target> all;
-  for (const auto& family : {matrix_state_targets(), wkv4_targets()}) {
+  for (const auto& family :
+       {matrix_state_targets(), wkv4_targets(), mm8_targets(), mhc_targets(), rope_targets()}) {
     all.insert(all.end(), family.begin(), family.end());
   }
   return all;

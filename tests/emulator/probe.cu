@@ -12,7 +12,7 @@ struct Data {
   uint4 rows[32];  // Small whole numbers in bfloat16, so that products are exact.
   float numbers[32];
   uint32_t exact[kResults][32];
-  float approximate[2][32];
+  float approximate[3][32];
 };
 
 __global__ void probe(Data* data) {
@@ -59,8 +59,11 @@ __global__ void probe(Data* data) {
   put(ptx::max_or_nan_float16(ptx::pack_float16(x, y), ptx::pack_float16(-1.0f, 1.0f)));
   put(ptx::pack_bfloat16(ptx::widen_float16(ptx::pack_float16(x, 0.0f)), ptx::max_or_nan(x, y)));
   put(ptx::max_or_nan_bfloat16(ptx::pack_bfloat16(x, y), ptx::pack_bfloat16(-1.0f, 1.0f)));
+  put(ptx::subtract_bfloat16(plain[0], transposed[0]));
+  put(ptx::mask_and_flip(plain[0], plain[1], plain[2]));
   data->approximate[0][lane] = ptx::exp2(x);
   data->approximate[1][lane] = ptx::reciprocal(x);
+  data->approximate[2][lane] = ptx::log2(fabsf(x) + 4.0f);  // Near 1 its error is absolute.
 }
 
 int main() {

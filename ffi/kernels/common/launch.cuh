@@ -38,7 +38,9 @@ inline cudaError_t query(Device& result) {
   return status;
 }
 
-template <class... Arguments>
+// With kEarly, the kernel may start while the one before it runs, which hides the gap between
+// them. It must call ptx::wait_for_previous_kernel before it touches that one's results.
+template <bool kEarly = false, class... Arguments>
 cudaError_t launch(void (*kernel)(Arguments...), dim3 grid, int threads, int shared_bytes,
                    cudaStream_t stream, Arguments... arguments) {
   constexpr int kDefaultSharedBytes = 48 * 1024;
@@ -56,6 +58,14 @@ cudaError_t launch(void (*kernel)(Arguments...), dim3 grid, int threads, int sha
   config.blockDim = dim3(threads);
   config.dynamicSmemBytes = shared_bytes;
   config.stream = stream;
+  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
+  if constexpr (kEarly) {
+    cudaFuncAttributes built;
+    if (const cudaError_t status = cudaFuncGetAttributes(&built, kernel)) return status;
+    early.val.programmaticStreamSerializationAllowed = 1;
+    config.attrs = &early;
+    config.numAttrs = built.ptxVersion >= 90;  // Older code has no instruction to wait with.
+  }
   return cudaLaunchKernelEx(&config, kernel, arguments...);
 }
 

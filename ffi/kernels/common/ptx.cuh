@@ -109,6 +109,12 @@ __device__ inline float exp2(float x) {
   return result;
 }
 
+__device__ inline float log2(float x) {
+  float result;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
 __device__ inline float reciprocal(float x) {
   float result;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
@@ -131,6 +137,32 @@ __device__ inline float widen_float16(uint16_t bits) {
   float result;
   asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(bits));
   return result;
+}
+
+__device__ inline uint32_t subtract_bfloat16(uint32_t x, uint32_t y) {
+  uint32_t pair;  // sm_80 has no bfloat16 subtraction.
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(y), "r"(0xbf80bf80u), "r"(x));
+  return pair;
+}
+
+// (x & mask) ^ flipped. The compiler makes two instructions of that when both are constants.
+__device__ inline uint32_t mask_and_flip(uint32_t x, uint32_t mask, uint32_t flipped) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(result) : "r"(x), "r"(mask), "r"(flipped));
+  return result;
+}
+
+// Lets the stream's next kernel start now, if it was launched as an early one.
+__device__ inline void release_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+__device__ inline void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
 }
 
 // Unlike fmaxf, these two keep a NaN.

@@ -64,6 +64,7 @@ void wait_for_copies() {
 inline void prefetch_to_l2(const void*) {}
 
 inline float exp2(float x) { return emulator::flush(std::exp2(x)); }
+inline float log2(float x) { return std::log2(emulator::flush(x)); }
 inline float reciprocal(float x) { return emulator::flush(1.0f / emulator::flush(x)); }
 
 inline uint32_t pack_bfloat16(float low, float high) {
@@ -73,6 +74,18 @@ inline uint32_t pack_float16(float low, float high) {
   return emulator::round_to_float16(low) | emulator::round_to_float16(high) << 16;
 }
 inline float widen_float16(uint16_t bits) { return emulator::bit_cast<_Float16>(bits); }
+
+inline uint32_t subtract_bfloat16(uint32_t x, uint32_t y) {
+  return pack_bfloat16(__uint_as_float(x << 16) - __uint_as_float(y << 16),
+                       __uint_as_float(x >> 16 << 16) - __uint_as_float(y >> 16 << 16));
+}
+inline uint32_t mask_and_flip(uint32_t x, uint32_t mask, uint32_t flipped) {
+  return (x & mask) ^ flipped;
+}
+
+// Kernels never overlap here.
+inline void release_next_kernel() {}
+inline void wait_for_previous_kernel() {}
 
 inline float max_or_nan(float x, float y) { return std::isunordered(x, y) ? NAN : std::max(x, y); }
 inline uint32_t max_or_nan_bfloat16(uint32_t x, uint32_t y) {

@@ -1,0 +1,130 @@
+// How a block shares out its tile of y, and feeds bytes to the tensor cores.
+#pragma once
+
+#include "kernels/common/tiles.cuh"
+#include "kernels/mm8/terms.cuh"
+
+namespace jax_rwkv::mm8 {
+
+// Reads 16 bytes at any offset of an array, through aligned words and never past its end.
+class UnalignedReader {
+ public:
+  __device__ UnalignedReader(const uint8_t* bytes, int64_t size)
+      : words_(reinterpret_cast<const uint32_t*>(bytes)), whole_words_(size / 4) {
+#pragma unroll
+    for (int i = 0; i < 3; ++i) {
+      if (i < size % 4) tail_ |= bytes[4 * whole_words_ + i] << 8 * i;
+    }
+  }
+
+  __device__ uint4 read(uint64_t offset) const {
+    const int64_t first = offset / 4;
+    const int left = max(min(whole_words_ - first, int64_t{5}), int64_t{0});
+    uint32_t words[5];
+#pragma unroll
+    for (int i = 0; i < 5; ++i) words[i] = i < left ? __ldg(words_ + first + i) : tail_;
+    const auto word = [&](int i) {
+      return __funnelshift_r(words[i], words[i + 1], offset % 4 * 8);
+    };
+    return {word(0), word(1), word(2), word(3)};
+  }
+
+ private:
+  const uint32_t* words_;
+  int64_t whole_words_;
+  uint32_t tail_ = 0;
+};
+
+// A block takes kRowCount rows of y, and each of its warps one slice of columns. A stage holds
+// kStageDepth inputs, and kStageCount of them are in shared memory at once.
+template <int kRowCount, int kStageDepth, int kStageCount>
+struct Tiling {
+  static constexpr int kWarps = 4, kThreads = 32 * kWarps, kColumns = kWarps * kSliceColumns;
+  static constexpr int kRows = kRowCount, kDepth = kStageDepth, kStages = kStageCount;
+  static constexpr int kRowTiles = kRows / kFragmentSize;
+
+  struct Stage {
+    // Calls visit(piece, offset, exists) for this thread's share of the tiles' 16-byte pieces.
+    // They copy a block of bytes at `offset`, of which `rows` by `width` exist.
+    template <class Tile, int kCount, class Visit>
+    __device__ static void for_pieces(Tile (&tiles)[kCount], int64_t offset, int64_t stride,
+                                      int rows, int64_t width, Visit visit) {
+      constexpr int kRowsAtOnce = kThreads / Tile::kRowPieces;
+      // Rows that far apart have the same swizzle.
+      static_assert(kRowsAtOnce % 8 == 0 && kCount * kFragmentSize % kRowsAtOnce == 0);
+      const unsigned index = threadIdx.x % Tile::kRowPieces, row = threadIdx.x / Tile::kRowPieces;
+      uint4* piece = &tiles[row / kFragmentSize].piece(row % kFragmentSize, index);
+      const int rows_left = 16 * index < width ? rows - static_cast<int>(row) : 0;
+      offset += row * stride + 16 * index;
+#pragma unroll
+      for (int i = 0; i < kCount * kFragmentSize; i += kRowsAtOnce) {
+        visit(piece + i * Tile::kRowPieces, offset, i < rows_left);
+        offset += kRowsAtOnce * stride;
+      }
+    }
+
+    // What lies outside the matrix may be anything: it meets zeros of x, or is never stored.
+    __device__ void fetch_bytes(const ProductCall& call, int first_input, int first_column) {
+      const auto for_own = [&](auto visit) {
+        for_pieces(bytes, int64_t{first_input} * call.outputs + first_column, call.outputs,
+                   call.inputs - first_input, call.outputs - first_column, visit);
+      };
+      if (call.outputs % 16 == 0) {
+        for_own([&](uint4* piece, int64_t offset, bool exists) {
+          ptx::copy_async(piece, call.values + offset, exists);
+        });
+      } else {
+        const UnalignedReader reader(call.values, int64_t{call.inputs} * call.outputs);
+        for_own([&](uint4* piece, int64_t offset, bool) { *piece = reader.read(offset); });
+      }
+    }
+
+    __device__ void fetch_rows(const ProductCall& call, int first_input, int part, int first_row) {
+      constexpr int64_t kSize = sizeof(BFloat16);
+      const int64_t stride = kSize * call.padded_inputs;
+      for_pieces(rows, (part * call.rows + first_row) * stride + kSize * first_input, stride,
+                 call.rows - first_row, kSize * (call.inputs - first_input),
+                 [&](uint4* piece, int64_t offset, bool exists) {
+                   ptx::copy_async(piece, reinterpret_cast<const uint8_t*>(call.scaled) + offset,
+                                   exists);
+                 });
+    }
+
+    HalfTile<kColumns / 2> bytes[kDepth / kFragmentSize];
+    HalfTile<kDepth> rows[kRowTiles];
+  };
+
+  struct WarpSums {
+    __device__ void add(Stage& stage) {
+#pragma unroll
+      for (int depth = 0; depth < kDepth / kFragmentSize; ++depth) {
+        const Weights weights(load_transposed<kLeft>(stage.bytes[depth], warp_index()));
+#pragma unroll
+        for (int tile = 0; tile < kRowTiles; ++tile) {
+          tiles[tile].add(weights, load<kRight>(stage.rows[tile], depth));
+        }
+      }
+    }
+
+    // As SliceSums::for_pairs, counting within the block's tile.
+    template <class Visit>
+    __device__ void for_pairs(Visit visit) const {
+#pragma unroll
+      for (int tile = 0; tile < kRowTiles; ++tile) {
+        tiles[tile].for_pairs([&](int row, int column, float even, float odd) {
+          visit(kFragmentSize * tile + row, kSliceColumns * warp_index() + column, even, odd);
+        });
+      }
+    }
+
+    SliceSums tiles[kRowTiles];
+  };
+};
+
+using FewRows = Tiling<16, 128, 3>;
+using SomeRows = Tiling<64, 128, 3>;
+// Large enough that only two blocks fit a multiprocessor. Blocks that start early are spread
+// unevenly, and three on one multiprocessor cost a third more time.
+using ManyRows = Tiling<128, 128, 2>;
+
+}  // namespace jax_rwkv::mm8
