@@ -187,6 +187,49 @@ class Kernel:
         return outputs, [0] * len(outputs)
 
 
+class LinearKernel(Kernel):
+    """A kernel that is linear in its first operand.
+
+    Its functions take one more static parameter, `transposed`, and return one output. Derivatives
+    for that operand, of any order and mode, run the same kernel and keep nothing of its value.
+    Those for the other operands go through the fallback.
+    """
+
+    def __init__(
+        self,
+        op: str,
+        *,
+        fallback: Callable[..., Sequence[Array]],
+        infer: Callable[..., Sequence[Array]],
+        shared: Sequence[int] = (),
+    ) -> None:
+        super().__init__(op, fallback=fallback, infer=infer, shared=shared)
+        ad.primitive_jvps[self._infer_p] = self._push_forward
+        ad.primitive_transposes[self._infer_p] = self._transpose
+
+    def __call__(self, *operands: Array | None, required: bool, **static: Hashable) -> list[Array]:
+        return super().__call__(*operands, required=required, transposed=False, **static)
+
+    def _push_forward(self, primals: Any, tangents: Any, *, call: _Call) -> tuple[Any, Any]:
+        bind = partial(self._infer_p.bind, call=call)
+        first, *others = tangents
+        terms = [] if isinstance(first, ad.Zero) else bind(first, *primals[1:])
+        if all(isinstance(tangent, ad.Zero) for tangent in others):
+            return bind(*primals), terms
+        others = [ad.Zero(jax.typeof(primals[0])), *others]
+        outputs, (rest,) = _jvp(self._infer_p, self._fallback, primals, others, call=call)
+        return outputs, [sum(terms, rest)]
+
+    def _transpose(self, cotangents: Any, _: Any, *constants: Array, call: _Call) -> list[Any]:
+        static = tuple((name, not x if name == "transposed" else x) for name, x in call.static)
+        (gradient,) = self._infer_p.bind(
+            ad.instantiate_zeros(cotangents[0]),
+            *constants,
+            call=dataclasses.replace(call, static=static),
+        )
+        return [gradient, *(None for _ in constants)]
+
+
 def _jvp(
     primitive: Primitive,
     fallback: Callable[..., Sequence[Array]],

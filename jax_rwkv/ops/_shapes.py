@@ -34,8 +34,7 @@ def activations(op: str, axes: str, named: Mapping[str, ArrayLike]) -> list[Arra
     lead, first = next(iter(arrays.items()))
     if first.ndim != len(axes.split(",")):
         raise ValueError(f"{op}: {lead} must be [{axes}]; got shape {first.shape}.")
-    if first.dtype.name not in FLOATS:
-        raise TypeError(f"{op}: {lead} must be one of {', '.join(FLOATS)}; got {first.dtype}.")
+    float_dtype(op, lead, first.dtype)
     for name, x in arrays.items():
         check_shape(op, name, x, axes, first.shape, lead)
         if x.dtype != first.dtype:
@@ -44,6 +43,25 @@ def activations(op: str, axes: str, named: Mapping[str, ArrayLike]) -> list[Arra
                 f"Cast {', '.join(arrays)} to one dtype."
             )
     return list(arrays.values())
+
+
+def tokens(op: str, name: str, x: ArrayLike, axes: str) -> Array:
+    """Checks a floating array with any leading axes in front of `axes`, such as "n, C"."""
+    x = as_array(op, name, x)
+    if x.ndim < len(axes.split(",")):
+        raise ValueError(f"{op}: {name} must be [..., {axes}]; got shape {x.shape}.")
+    float_dtype(op, name, x.dtype)
+    return x
+
+
+def float_dtype(op: str, name: str, dtype: DTypeLike) -> np.dtype[Any]:
+    """Checks the dtype of an argument, or one that is asked for."""
+    dtype = np.dtype(dtype)
+    if dtype.name not in FLOATS:
+        raise TypeError(f"{op}: {name} must be one of {', '.join(FLOATS)}; got {dtype}.")
+    if dtype == np.float64 and not jax.enable_x64.value:
+        raise TypeError(f"{op}: {name} is float64, which needs jax_enable_x64.")
+    return dtype
 
 
 def coefficient(
@@ -116,6 +134,25 @@ def slots(op: str, x: ArrayLike, batch: int, pool_size: int, lead: str) -> Array
     x = jnp.asarray(x)
     check_shape(op, "slots", x, "B", (batch,), lead)
     return x
+
+
+def count(op: str, name: str, x: object) -> int:
+    """Checks a static integer of at least 1."""
+    if isinstance(x, bool) or not isinstance(x, int | np.integer):
+        raise TypeError(f"{op}: {name} must be a Python int; got {type(x).__name__}.")
+    if x < 1:
+        raise ValueError(f"{op}: {name} must be at least 1; got {x}.")
+    return int(x)
+
+
+def number(op: str, name: str, x: object, *, may_be_zero: bool) -> float:
+    """Checks a static, finite number that is not negative."""
+    if isinstance(x, bool) or not isinstance(x, int | float | np.integer | np.floating):
+        raise TypeError(f"{op}: {name} must be a Python number; got {type(x).__name__}.")
+    if not 0 <= x < np.inf or (x == 0 and not may_be_zero):
+        bound = "at least 0" if may_be_zero else "above 0"
+        raise ValueError(f"{op}: {name} must be finite and {bound}; got {x}.")
+    return float(x)
 
 
 def check_shape(op: str, name: str, x: Array, axes: str, shape: tuple[int, ...], lead: str) -> None:

@@ -56,6 +56,12 @@ class Placement:
             x = jnp.broadcast_to(self.put(x, "".join(kept)), shape, out_sharding=sharding)
         return self.put(x, axes)
 
+    def spread(self, x: Array, axes: str) -> Array:
+        """Broadcasts whatever `x` has in front of `axes` over the batch axes."""
+        shape = (*self._aval.shape[: self._rank], *x.shape[x.ndim - len(axes) :])
+        sharding = self._sharding(axes) if self._aval.sharding.mesh.explicit_axes else None
+        return self.put(jnp.broadcast_to(x, shape, out_sharding=sharding), axes)
+
     def _sharding(self, axes: str) -> Any:
         spec = (self._mesh_axes.get(axis) for axis in axes)
         return self._aval.sharding.update(spec=PartitionSpec(*self._batch_spec, *spec))
@@ -69,12 +75,14 @@ def common_placement(
     varying = frozenset().union(*(_varying(jax.typeof(x)) for x in arrays))
     aval = jax.typeof(_vary(arrays[0], varying))
     spec = aval.sharding.spec
-    if any(
-        mesh_axis and axis not in ("B", heads) for axis, mesh_axis in zip(axes, spec, strict=True)
-    ):
+    named = zip(axes, tuple(spec)[aval.ndim - len(axes) :], strict=True)
+    if any(mesh_axis and axis not in ("B", heads) for axis, mesh_axis in named):
+        shown, free = (
+            (axes, f"B and {heads}") if "B" in axes else (["...", *axes], "the leading ones")
+        )
         raise ValueError(
-            f"{op}: of the axes [{', '.join(axes)}], only B and {heads} may be sharded; "
-            f"got {spec}. Replicate the others with jax.sharding.reshard."
+            f"{op}: of the axes [{', '.join(shown)}], only {free} may be sharded; got {spec}. "
+            "Replicate the others with jax.sharding.reshard."
         )
     return Placement(aval, axes)
 
