@@ -3,20 +3,40 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from jax_rwkv import mhc
+from jax_rwkv.ops.mm8.api import mm8
+from jax_rwkv.ops.mm8.matrix import QuantizedMatrix, dequantize, quantize
+from jax_rwkv.ops.rope.api import rope
 from jax_rwkv.ops.wkv4.api import wkv4, wkv4_step
 from jax_rwkv.ops.wkv6.api import wkv5, wkv5_step, wkv6, wkv6_step
 from jax_rwkv.ops.wkv7.api import wkv7, wkv7_step
 
-__all__ = ["wkv4", "wkv4_step", "wkv5", "wkv5_step", "wkv6", "wkv6_step", "wkv7", "wkv7_step"]
+__all__ = [
+    "QuantizedMatrix",
+    "dequantize",
+    "mhc",
+    "mm8",
+    "quantize",
+    "rope",
+    "wkv4",
+    "wkv4_step",
+    "wkv5",
+    "wkv5_step",
+    "wkv6",
+    "wkv6_step",
+    "wkv7",
+    "wkv7_step",
+]
 
 # These need Flax, which the ops do not, so they are imported on first use.
 if TYPE_CHECKING:
     from jax_rwkv import checkpoint as checkpoint
     from jax_rwkv import models as models
+    from jax_rwkv import nn as nn
     from jax_rwkv import training as training
 else:
 
     def __getattr__(name: str) -> object:
-        if name in ("checkpoint", "models", "training"):
+        if name in ("checkpoint", "models", "nn", "training"):
             return importlib.import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,234 @@
+"""The public mHC functions: documentation, validation and the choice of implementation."""
+
+from functools import partial
+from typing import Any
+
+import jax
+from jax import Array
+from jax.typing import ArrayLike
+
+from jax_rwkv.ops import _dispatch, _shapes
+from jax_rwkv.ops._dispatch import Implementation, Plan
+from jax_rwkv.ops._sharding import common_placement
+from jax_rwkv.ops.mhc import cuda, reference
+
+
+def sinkhorn_knopp(
+    logits: ArrayLike,
+    num_iters: int = 20,
+    eps: float = 1e-8,
+    *,
+    implementation: Implementation | None = None,
+) -> Array:
+    """Makes [..., n, n] logits into nearly doubly stochastic float32 matrices.
+
+    From `exp(logits)`, `num_iters` times: divide rows by (sum + eps), then columns. The first row
+    step is a softmax, so that no row underflows. The gradient is that of these very steps.
+    """
+    op = "mhc.sinkhorn_knopp"
+    logits = _shapes.tokens(op, "logits", logits, "n, n")
+    if logits.shape[-1] != logits.shape[-2]:
+        raise ValueError(f"{op}: logits must be [..., n, n]; got shape {logits.shape}.")
+    plan = _plan(op, implementation, logits, logits.shape[-1])
+    balanced: Array = _sinkhorn(op, plan, logits, **_iterations(op, num_iters, eps))
+    return balanced
+
+
+def rmsnorm(
+    x: ArrayLike, eps: float = 1e-5, *, implementation: Implementation | None = None
+) -> Array:
+    """`x / sqrt(mean(x^2, -1) + eps)`, for `x` [..., C]."""
+    op = "mhc.rmsnorm"
+    x = _shapes.tokens(op, "x", x, "C")
+    eps = _shapes.number(op, "eps", eps, may_be_zero=True)
+    y: Array = _rmsnorm(op, _plan(op, implementation, x, 1), x, eps)
+    return y
+
+
+def stream_aggregate(
+    x: ArrayLike, h_pre: ArrayLike, *, implementation: Implementation | None = None
+) -> Array:
+    """`sum_i h_pre[i] x[i]`, [..., C], for `x` [..., n, C] and `h_pre` [..., n].
+
+    XLA's fusion of this is as fast as the kernel, so `implementation=None` means "xla".
+    """
+    op = "mhc.stream_aggregate"
+    implementation = "xla" if implementation is None else implementation
+    x = _shapes.tokens(op, "x", x, "n, C")
+    h_pre = _per_stream(op, "h_pre", h_pre, x)
+    y: Array = _aggregate(op, _plan(op, implementation, x, x.shape[-2]), x, h_pre)
+    return y
+
+
+def stream_distribute(
+    y: ArrayLike, h_post: ArrayLike, *, implementation: Implementation | None = None
+) -> Array:
+    """`h_post[i] y`, [..., n, C], for `y` [..., C] and `h_post` [..., n]."""
+    op = "mhc.stream_distribute"
+    y = _shapes.tokens(op, "y", y, "C")
+    n = _shapes.tokens(op, "h_post", h_post, "n").shape[-1]
+    h_post = _shapes.coefficient(op, "h_post", h_post, "..., n", (*y.shape[:-1], n), "y", y.dtype)
+    x: Array = _distribute(op, _plan(op, implementation, y, n), y, h_post)
+    return x
+
+
+def stream_mix(
+    x: ArrayLike, h_res: ArrayLike, *, implementation: Implementation | None = None
+) -> Array:
+    """`sum_j h_res[i, j] x[j]`, for `x` [..., n, C] and `h_res` [..., n, n] or one [n, n]."""
+    op = "mhc.stream_mix"
+    x = _shapes.tokens(op, "x", x, "n, C")
+    mixed: Array = _mix(op, _plan(op, implementation, x, x.shape[-2]), x, _matrix(op, h_res, x))
+    return mixed
+
+
+def pre_op(
+    x: ArrayLike,
+    h_pre_raw: ArrayLike,
+    h_post_raw: ArrayLike,
+    h_res_raw: ArrayLike,
+    num_iters: int = 20,
+    eps: float = 1e-8,
+    *,
+    implementation: Implementation | None = None,
+) -> tuple[Array, Array, Array]:
+    """All that comes before a layer, with one pass over `x`.
+
+    Args:
+        x: [..., n, C].
+        h_pre_raw, h_post_raw: [..., n].
+        h_res_raw: [..., n, n] or [..., n * n].
+        num_iters, eps: as for `sinkhorn_knopp`.
+
+    Returns:
+        The layer's input `stream_aggregate(x, sigmoid(h_pre_raw))`, and for `post_op` the float32
+        `h_post = 2 * sigmoid(h_post_raw)` and `h_res = sinkhorn_knopp(h_res_raw)`.
+    """
+    op = "mhc.pre_op"
+    x = _shapes.tokens(op, "x", x, "n, C")
+    *lead, n, _ = x.shape
+    h_pre_raw = _per_stream(op, "h_pre_raw", h_pre_raw, x)
+    h_post_raw = _per_stream(op, "h_post_raw", h_post_raw, x)
+    flat = _shapes.as_array(op, "h_res_raw", h_res_raw).ndim < x.ndim
+    axes, shape = ("..., n * n", (*lead, n * n)) if flat else ("..., n, n", (*lead, n, n))
+    h_res_raw = _shapes.coefficient(op, "h_res_raw", h_res_raw, axes, shape, "x", x.dtype)
+    plan, static = _plan(op, implementation, x, n), _iterations(op, num_iters, eps)
+    result: tuple[Array, Array, Array] = _pre(
+        op, plan, x, h_pre_raw, h_post_raw, h_res_raw, **static
+    )
+    return result
+
+
+def post_op(
+    y: ArrayLike,
+    x: ArrayLike,
+    h_post: ArrayLike,
+    h_res: ArrayLike,
+    *,
+    implementation: Implementation | None = None,
+) -> Array:
+    """`stream_mix(x, h_res) + stream_distribute(y, h_post)`, in one pass and rounded once.
+
+    Args:
+        y: [..., C], the layer's output, in the dtype of `x`.
+        x: [..., n, C].
+        h_post: [..., n].
+        h_res: [..., n, n] or one [n, n].
+    """
+    op = "mhc.post_op"
+    x, y = _shapes.tokens(op, "x", x, "n, C"), _shapes.as_array(op, "y", y)
+    _shapes.check_shape(op, "y", y, "..., C", (*x.shape[:-2], x.shape[-1]), "x")
+    if y.dtype != x.dtype:
+        raise TypeError(
+            f"{op}: y must be {x.dtype} to match x; got {y.dtype}. Cast x, y to one dtype."
+        )
+    h_post, h_res = _per_stream(op, "h_post", h_post, x), _matrix(op, h_res, x)
+    mixed: Array = _mix(op, _plan(op, implementation, x, x.shape[-2]), x, h_res, y, h_post)
+    return mixed
+
+
+def _per_stream(op: str, name: str, h: ArrayLike, x: Array) -> Array:
+    return _shapes.coefficient(op, name, h, "..., n", x.shape[:-1], "x", x.dtype)
+
+
+def _matrix(op: str, h_res: ArrayLike, x: Array) -> Array:
+    *lead, n, _ = x.shape
+    if _shapes.as_array(op, "h_res", h_res).ndim == 2:
+        return _shapes.coefficient(op, "h_res", h_res, "n, n", (n, n), "x", x.dtype)
+    return _shapes.coefficient(op, "h_res", h_res, "..., n, n", (*lead, n, n), "x", x.dtype)
+
+
+def _iterations(op: str, num_iters: int, eps: float) -> dict[str, float]:
+    return {
+        "num_iters": _shapes.count(op, "num_iters", num_iters),
+        "eps": _shapes.number(op, "eps", eps, may_be_zero=True),
+    }
+
+
+def _plan(op: str, implementation: Implementation | None, x: Array, streams: int) -> Plan:
+    if streams == 0:
+        raise ValueError(f"{op}: there must be at least one stream; got n = 0.")
+    limit = _dispatch.dtype_limit(x.dtype)
+    if streams > cuda.MAX_STREAMS:
+        limit = f"the CUDA kernel takes up to {cuda.MAX_STREAMS} streams; got {streams}"
+    return _dispatch.plan(op, implementation, limit)
+
+
+def _widen(h: Array, beside: Array) -> Array:
+    return h.astype(_shapes.state_dtype(beside.dtype))
+
+
+def _run(
+    op: str, plan: Plan, kernel: Any, fallback: Any, x: Array, *rest: Any, **static: Any
+) -> Array:
+    if plan.implementation == "cuda" and x.size:
+        (out,) = kernel(op)(x, *rest, required=plan.required, **static)
+    else:
+        (out,) = fallback(_dispatch.warn_on_gpu(op, plan, x), *rest, **static)
+    result: Array = out
+    return result
+
+
+@partial(jax.jit, static_argnames=("op", "plan"))
+def _mix(
+    op: str, plan: Plan, x: Array, h: Array, y: Array | None = None, g: Array | None = None
+) -> Array:
+    placement = common_placement(op, "NC", [x, h, y, g])
+    x, h = placement.put(x, "NC"), placement.spread(_widen(h, x), "MN")
+    y = placement.put_optional(y, "C")
+    g = None if g is None else placement.put(_widen(g, x), "M")
+    return _run(op, plan, cuda.mix, reference.mix, x, h, y, g)
+
+
+@partial(jax.jit, static_argnames=("op", "plan"))
+def _aggregate(op: str, plan: Plan, x: Array, h_pre: Array) -> Array:
+    y: Array = _mix(op, plan, x, h_pre[..., None, :])
+    return y.squeeze(-2)
+
+
+@partial(jax.jit, static_argnames=("op", "plan"))
+def _distribute(op: str, plan: Plan, y: Array, h_post: Array) -> Array:
+    x: Array = _mix(op, plan, y[..., None, :], h_post[..., None])
+    return x
+
+
+@partial(jax.jit, static_argnames=("op", "plan", "num_iters", "eps"))
+def _sinkhorn(op: str, plan: Plan, logits: Array, **static: Any) -> Array:
+    logits = common_placement(op, "MN", [logits]).put(_widen(logits, logits), "MN")
+    return _run(op, plan, cuda.sinkhorn, reference.sinkhorn, logits, **static)
+
+
+@partial(jax.jit, static_argnames=("op", "plan", "eps"))
+def _rmsnorm(op: str, plan: Plan, x: Array, eps: float) -> Array:
+    x = common_placement(op, "C", [x]).put(x, "C")
+    return _run(op, plan, cuda.rmsnorm, reference.rmsnorm, x, eps=eps)
+
+
+@partial(jax.jit, static_argnames=("op", "plan", "num_iters", "eps"))
+def _pre(op: str, plan: Plan, x: Array, *raw: Array, **static: Any) -> tuple[Array, Array, Array]:
+    pre, post, res = (_widen(h, x) for h in raw)
+    return (
+        _aggregate(op, plan, x, jax.nn.sigmoid(pre)),
+        2 * jax.nn.sigmoid(post),
+        _sinkhorn(op, plan, res.reshape(*x.shape[:-1], x.shape[-2]), **static),
+    )

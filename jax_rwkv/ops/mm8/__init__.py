@@ -1,0 +1,1 @@
+"""Products with a matrix of uint8 weights."""

@@ -1,0 +1,80 @@
+"""The public mm8: documentation, validation and the choice of implementation."""
+
+from functools import partial
+
+import jax
+import numpy as np
+from jax import Array
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_rwkv.ops import _dispatch, _shapes
+from jax_rwkv.ops._dispatch import Implementation, Plan
+from jax_rwkv.ops._sharding import common_placement
+from jax_rwkv.ops.mm8 import cuda, matrix, reference, xla
+from jax_rwkv.ops.mm8.matrix import QuantizedMatrix
+
+
+def mm8(
+    x: ArrayLike,
+    q: QuantizedMatrix,
+    *,
+    out_dtype: DTypeLike | None = None,
+    implementation: Implementation | None = None,
+) -> Array:
+    """`x @ dequantize(q)`, accumulated in float32.
+
+    Up to 256 rows the kernel reads the bytes directly, and the dequantised matrix never exists.
+
+    Args:
+        x: [..., in], bfloat16, float16, float32 or float64.
+        q: an [in, out] matrix from `quantize`. Gradients for its offsets and scales, if asked
+            for, go through "xla".
+        out_dtype: the result's dtype, by default that of `x`.
+        implementation: "cuda" (the kernel, or an error), "xla" (dequantise, then multiply),
+            "reference" (the same in float32), or None for the kernel where the computation is
+            lowered for CUDA and "xla" elsewhere.
+
+    Returns:
+        [..., out].
+    """
+    op = "mm8"
+    x, q = _shapes.tokens(op, "x", x, "in"), matrix.checked(op, q)
+    _shapes.check_shape(op, "x", x, "..., in", (*x.shape[:-1], q.values.shape[0]), "q.values")
+    out_dtype = x.dtype if out_dtype is None else _shapes.float_dtype(op, "out_dtype", out_dtype)
+    limit = _dispatch.dtype_limit(x.dtype) or _dispatch.dtype_limit(out_dtype)
+    y: Array = _product(x, q, out_dtype, _dispatch.plan(op, implementation, limit))
+    return y
+
+
+@partial(jax.jit, static_argnames=("out_dtype", "plan"))
+def _product(x: Array, q: QuantizedMatrix, out_dtype: DTypeLike, plan: Plan) -> Array:
+    x_sharding, q_sharding = jax.typeof(x).sharding, jax.typeof(q.values).sharding
+    (*rows, x_inputs), (q_inputs, columns) = x_sharding.spec, q_sharding.spec
+    if x_inputs or q_inputs:
+        raise ValueError(
+            f"mm8: the axis `in` may not be sharded; got it on {x_inputs or q_inputs!r}. "
+            "Replicate it with jax.sharding.reshard, or sum the parts inside jax.shard_map."
+        )
+    local = partial(_local_product, out_dtype=out_dtype, plan=plan)
+    split_over = set(jax.tree.leaves([rows, columns]))
+    if not split_over:
+        return local(x, q)
+    # The operands share no batch axes, so XLA's partitioner could not split the kernel's call.
+    mesh = (q_sharding if columns else x_sharding).mesh
+    specs = (P(*rows), QuantizedMatrix._make([P(None, columns), P(columns), P(columns), P(), P()]))
+    operands = jax.sharding.reshard((x, q), jax.tree.map(partial(NamedSharding, mesh), specs))
+    y: Array = jax.shard_map(
+        local, mesh=mesh, in_specs=specs, out_specs=P(*rows, columns), axis_names=split_over
+    )(*operands)
+    return y
+
+
+def _local_product(x: Array, q: QuantizedMatrix, out_dtype: DTypeLike, plan: Plan) -> Array:
+    x = _dispatch.warn_on_gpu("mm8", plan, common_placement("mm8", "", [x, *q]).put(x, ""))
+    if plan.implementation == "cuda" and x.size and q.values.size:
+        dtypes = (x.dtype, np.dtype(out_dtype))
+        return cuda.product(x, *q, required=plan.required, dtypes=dtypes)[0]
+    fallback = reference.product if plan.implementation == "reference" else xla.product
+    return fallback(x, q, out_dtype)
