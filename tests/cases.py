@@ -1,11 +1,13 @@
 """The ops that the contract suite tests. An op joins the whole suite by one entry in `OPS`."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
 import oracles
+import stateless_oracles
 
 import jax_rwkv
 
@@ -14,7 +16,8 @@ import jax_rwkv
 class Op:
     """An op's signature, typical inputs and oracle.
 
-    Axes are strings with a letter each: B batch, T time, H heads, N head size, C channels, P pool.
+    Axes are strings with a letter each: B batch, T time, H heads, N head size, C channels, P pool,
+    S streams, I and O a matrix's inputs and outputs.
     """
 
     name: str
@@ -30,6 +33,8 @@ class Op:
     optional: tuple[str, ...] = ()
     coefficients: tuple[str, ...] = ()  # May be float32 beside 16-bit activations.
     sharded: str = "BH"  # The axes that it splits over without gathering.
+    wide_outputs: tuple[str, ...] = ("state",)  # Float32 beside 16-bit activations.
+    any_rank: bool = False  # Whether the first argument takes any leading axes.
     # Sizes that the kernel refuses, and what it then says.
     too_large: tuple[dict[str, int], str] | None = ({"N": 256}, "up to 128; got 256")
     step: "Op | None" = None  # The decoding form of a recurrence.
@@ -38,6 +43,12 @@ class Op:
     def parameters(self):
         """The arguments that all rows share."""
         return [name for name, axes in self.inputs.items() if not set(axes) & set("BP")]
+
+    def with_options(self, **options):
+        """The op with static options, such as `eps`, that its oracle takes too."""
+        function, oracle = (functools.partial(f, **options) for f in (self.function, self.oracle))
+        functools.update_wrapper(function, self.function)
+        return dataclasses.replace(self, function=function, oracle=oracle)
 
     def make(self, dtype="float32", *, wide=False, without=(), seed=0, edit=None, **sizes):
         """NumPy arguments. `wide` keeps the coefficients float32; `edit` acts before rounding."""
@@ -248,6 +259,121 @@ wkv4, *_wkv4_steps = map(
 )
 EARLIER_GENERATIONS = (wkv6, *_wkv6_steps, wkv5, *_wkv5_steps, wkv4, *_wkv4_steps)
 
-OPS = (wkv7, wkv7_step, wkv7_step_pooled, *EARLIER_GENERATIONS)
+
+def _returning_a_tuple(name, function):
+    def call(**arguments):
+        outputs = function(**arguments)
+        return outputs if isinstance(outputs, tuple) else (outputs,)
+
+    call.__name__ = name
+    return call
+
+
+def _normal(rng, sizes, inputs):
+    return {name: rng.normal(size=[sizes[a] for a in axes]) for name, axes in inputs.items()}
+
+
+def _draw_mm8(rng, sizes):
+    drawn = _normal(rng, sizes, mm8.inputs)
+    # As from `quantize`: the offsets nearly cancel the mean of the scaled bytes.
+    return drawn | {
+        "values": np.clip(128 + 35 * drawn["values"], 0, 255).astype(np.uint8),
+        "mx": -0.46 + 0.02 * drawn["mx"],
+        "rx": 0.06 + 0.003 * drawn["rx"],
+        "my": 0.02 * drawn["my"],
+        "ry": 0.06 + 0.003 * drawn["ry"],
+    }
+
+
+def _mm8(x, implementation, **fields):
+    return jax_rwkv.mm8(x, jax_rwkv.QuantizedMatrix(**fields), implementation=implementation)
+
+
+mm8 = Op(
+    name="mm8",
+    function=_returning_a_tuple("mm8", _mm8),
+    oracle=stateless_oracles.mm8,
+    draw=_draw_mm8,
+    inputs={"x": "BTI", "values": "IO", "mx": "O", "rx": "O", "my": "I", "ry": "I"},
+    outputs={"y": "BTO"},
+    sizes={"B": 2, "T": 3, "I": 80, "O": 48},
+    odd_sizes=({"B": 0}, {"I": 0}, {"O": 0}, {"I": 1, "O": 1}, {"I": 700, "O": 141}),
+    random_sizes={"B": (1, 3), "T": (1, 85), "I": (8, 600), "O": (8, 200)},
+    targets=("jax_rwkv_mm8",),
+    coefficients=("mx", "rx", "my", "ry"),
+    sharded="",
+    any_rank=True,
+    too_large=None,
+)
+
+
+rope = Op(
+    name="rope",
+    function=_returning_a_tuple("rope", jax_rwkv.rope),
+    oracle=stateless_oracles.rope,
+    draw=lambda rng, sizes: (
+        _normal(rng, sizes, {"x": "BTHN"})
+        | {"positions": rng.integers(0, 200, (sizes["B"], sizes["T"]), np.int32)}
+    ),
+    inputs={"x": "BTHN", "positions": "BT"},
+    outputs={"y": "BTHN"},
+    sizes={"B": 2, "T": 5, "H": 3, "N": 64},
+    odd_sizes=({"T": 0}, {"H": 0}, {"N": 2}, {"N": 100}, {"H": 70, "N": 128}, {"N": 1040}),
+    random_sizes={"B": (1, 3), "T": (1, 9), "H": (1, 40)},
+    targets=("jax_rwkv_rope",),
+    optional=("positions",),
+    too_large=({"N": 8194}, "up to 8192 channels; got 8194"),
+)
+
+
+def _mhc(name, inputs, outputs, *kernels, **fields):
+    directions = ("forward", "backward")
+    return Op(
+        name=name,
+        function=_returning_a_tuple(f"mhc.{name}", getattr(jax_rwkv.mhc, name)),
+        oracle=getattr(stateless_oracles, name),
+        draw=lambda rng, sizes: _normal(rng, sizes, inputs),
+        inputs=inputs,
+        outputs=outputs,
+        sizes={"B": 2, "T": 3, "S": 4, "C": 24},
+        random_sizes={"B": (1, 3), "T": (1, 9), "S": (1, 8), "C": (8, 300)},
+        targets=tuple(f"jax_rwkv_mhc_{kernel}_{way}" for kernel in kernels for way in directions),
+        coefficients=tuple(name for name in inputs if name.startswith("h_")),
+        sharded="B",
+        wide_outputs=("h_post", "h_res"),
+        any_rank=True,
+        **{
+            "odd_sizes": ({"T": 0}, {"C": 0}, {"S": 1, "C": 1}, {"S": 5, "C": 700}, {"S": 8}),
+            "too_large": ({"S": 9}, "up to 8 streams; got 9"),
+        }
+        | fields,
+    )
+
+
+_X, _Y, _H_POST, _H_RES = {"x": "BTSC"}, {"y": "BTC"}, {"h_post": "BTS"}, {"h_res": "BTSS"}
+_RAW = {"h_pre_raw": "BTS", "h_post_raw": "BTS", "h_res_raw": "BTSS"}
+pre_op = _mhc("pre_op", _X | _RAW, _Y | _H_POST | _H_RES, "mix", "sinkhorn")
+post_op = _mhc("post_op", _X | _Y | _H_POST | _H_RES, _X, "mix")
+rmsnorm = _mhc(
+    "rmsnorm",
+    {"x": "BTC"},
+    _Y,
+    "rmsnorm",
+    odd_sizes=({"T": 0}, {"C": 0}, {"C": 700}),
+    too_large=None,
+).with_options(eps=0.1)  # With a tiny eps the norm of y is constant, which leaves nothing to test.
+
+# The fused ops take these kernels through the whole suite.
+sinkhorn_knopp = _mhc("sinkhorn_knopp", {"logits": "BTSS"}, _H_RES, "sinkhorn")
+stream_mix = _mhc("stream_mix", _X | _H_RES, _X, "mix")
+MHC_PARTS = (
+    sinkhorn_knopp,
+    stream_mix,
+    _mhc("stream_aggregate", _X | {"h_pre": "BTS"}, _Y, "mix"),
+    _mhc("stream_distribute", _Y | _H_POST, _X, "mix"),
+)
+
+STATELESS = (mm8, rope, pre_op, post_op, rmsnorm)
+OPS = (wkv7, wkv7_step, wkv7_step_pooled, *EARLIER_GENERATIONS, *STATELESS)
 RECURRENCES = tuple(op for op in OPS if op.step is not None)
 POOLED = tuple(op for op in OPS if "slots" in op.inputs)

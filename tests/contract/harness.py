@@ -72,7 +72,9 @@ def expect(op, arguments, seed=1, edit=None):
     rng, dtype = np.random.default_rng(seed), dtype_of(arguments)
     state_dtype = "float64" if dtype == "float64" else "float32"
     cotangents = [
-        rng.normal(size=x.shape).astype(jnp.dtype(state_dtype if name == "state" else dtype))
+        rng.normal(size=x.shape).astype(
+            jnp.dtype(state_dtype if name in op.wide_outputs else dtype)
+        )
         for name, x in zip(op.outputs, outputs, strict=True)
     ]
     if edit is not None:

@@ -12,13 +12,13 @@ from .harness import bind
 
 
 def refused(op, arguments, error, pattern, implementation=None):
-    with pytest.raises(error, match=f"^{op.function.__name__}: {pattern}"):
+    with pytest.raises(error, match=f"^{op.function.__name__}: (q\\.)?{pattern}"):
         bind(op, implementation)(arguments)
 
 
 def test_each_argument_is_checked_for_its_shape(op):
     arguments = op.make()
-    for name, x in arguments.items():
+    for name, x in list(arguments.items())[op.any_rank :]:
         shape = re.escape(str((*x.shape, 1)))
         refused(op, arguments | {name: x[..., None]}, ValueError, rf".*{name} must be .*{shape}")
 
@@ -26,8 +26,8 @@ def test_each_argument_is_checked_for_its_shape(op):
 def test_each_argument_is_checked_for_its_dtype(op):
     arguments = op.make("bfloat16")
     for name, x in arguments.items():
-        wrong = jnp.zeros(x.shape, jnp.int8)
-        refused(op, arguments | {name: wrong}, TypeError, f"{name} must be .*; got int8")
+        wrong = jnp.zeros(x.shape, jnp.complex64)
+        refused(op, arguments | {name: wrong}, TypeError, f"{name} must be .*; got complex64")
 
 
 def test_each_argument_must_be_an_array(op):

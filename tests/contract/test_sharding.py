@@ -8,7 +8,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from . import harness
 from .harness import bind, implementations, with_gradients
 
-MESH_AXES = {"B": "rows", "H": "heads", "C": "heads"}
+MESH_AXES = {"B": "rows", "H": "heads", "C": "heads", "O": "heads"}
 SIZES = {"B": 8, "T": 4, "H": 4, "N": 64}
 modes = pytest.mark.parametrize("mode", ["auto", "explicit", "shard_map"])
 

@@ -1,5 +1,6 @@
 """The ops under JAX's transformations."""
 
+import cases
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -43,7 +44,7 @@ def test_vmap_of_the_gradient(op, implementation, mapped):
     variants = [small(op, seed=seed) for seed in range(3)]
     names = {
         "first": list(op.inputs)[:1],
-        "state": ["state"],
+        "state": ["state"] if "state" in op.inputs else floats_of(variants[0]).keys() - {"x"},
         "flags": [name for name, x in variants[0].items() if not harness.is_float(x)],
         "parameters": op.parameters,
         "all": list(op.inputs),
@@ -84,7 +85,7 @@ def test_jacrev(op, implementation):
     expected = stack([pull_back(one, *map(np.zeros_like, outputs[1:])) for one in basis])
     jacobian = jax.jacrev(lambda floats: bind(op, implementation)(arguments | floats)[0].ravel())
     floats = floats_of(arguments)
-    backward = targets_of(op, implementation)[1:]  # A Jacobian alone may need no forward kernel.
+    backward = targets_of(op, implementation)[1:2]  # A Jacobian alone may need no forward kernel.
     actual = compile_for(jacobian, floats, targets=backward)(floats)
     harness.assert_gradients("float32", actual, expected)
 
@@ -156,6 +157,9 @@ def test_checkpoint_saves_no_cuda_residual_in_its_first_pass(recurrence):
 
 
 @implementations("cuda")
+@pytest.mark.parametrize(
+    "op", [op for op in cases.OPS if "state" in op.inputs], ids=lambda op: op.name
+)
 def test_a_donated_state_is_reused(op, implementation):
     arguments = op.make()
     expected, _ = op.oracle(**harness.widen(arguments))

@@ -60,7 +60,7 @@ def test_random_calls(op, implementation):
         ),
         dtype=strategies.sampled_from(DTYPES),
         wide=strategies.booleans(),
-        without=strategies.sets(strategies.sampled_from(op.optional)),
+        without=strategies.sets(strategies.sampled_from(op.optional or [None])),
         seed=strategies.integers(0, 1000),
     )
     def check_one(sizes, dtype, wide, without, seed):

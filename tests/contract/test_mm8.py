@@ -1,0 +1,175 @@
+"""The uint8 format and its product: official results, awkward matrices, memory and sharding."""
+
+import cases
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jax_rwkv import QuantizedMatrix, dequantize, mm8, quantize
+
+from . import harness
+from .harness import assert_close, check, implementations
+from .test_sharding import assert_nothing_moves, check_sharded, make_mesh
+
+
+def exact(q):
+    return cases.mm8.oracle(np.eye(len(q.values)), *harness.widen(tuple(q)))[0][0]
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+@pytest.fixture(params=["tall", "wide"])
+def official(request, reference_dir):
+    with np.load(reference_dir / "mm8.npz") as data:
+        return {n[5:]: data[n] for n in data.files if n.startswith(request.param)}
+
+
+def test_quantize_matches_the_official_quantiser(official):
+    q = quantize(official["w_float"])
+    np.testing.assert_array_equal(q.values, official["w_uint8"])
+    for name in ("mx", "rx", "my", "ry"):
+        np.testing.assert_allclose(getattr(q, name), official[name].ravel(), rtol=1e-6)
+    assert_close(dequantize(q), exact(q), 1e-6, "the dequantised matrix")
+
+
+def test_mm8_matches_the_official_runtime(official, implementation):
+    vectors = (official[name].ravel() for name in ("mx", "rx", "my", "ry"))
+    q = QuantizedMatrix(official["w_uint8"], *vectors)
+    assert_close(mm8(official["x"], q, implementation=implementation), official["y"], 1e-4, "y")
+
+
+@pytest.mark.parametrize("shape", [(9, 6), (6, 9), (1, 5)], ids=str)
+@pytest.mark.parametrize("flat", [np.s_[:], np.s_[0], np.s_[:, 2]], ids=["all", "row", "column"])
+def test_flat_weights_round_trip(shape, flat):
+    for constant in (0, -7):
+        weight = normal(*shape)
+        weight[flat] = constant
+        restored = dequantize(quantize(weight))
+        np.testing.assert_allclose(restored, weight, rtol=1e-6, atol=np.ptp(weight) / 256)
+
+
+def test_float16_sums_do_not_overflow(implementation):
+    q = quantize(0.5 + 0.01 * normal(4096, 16))
+    x = np.full((1, 4096), 60, np.float16)
+    y = mm8(x, q, out_dtype=jnp.float32, implementation=implementation)
+    assert y.dtype == jnp.float32
+    np.testing.assert_allclose(y, 122_880, rtol=3e-3)
+
+
+@implementations("cuda", "xla")
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_outlying_weights_and_an_offset_in_x(implementation, dtype):
+    """Most bytes then lie far from 128, and the terms of the kernel's sum nearly cancel."""
+    weight = normal(256, 64)
+    weight[np.arange(64), np.arange(64)] = 60
+    weight[100] = -3
+    q, x = quantize(weight), (1 + normal(4, 256, seed=1)).astype(jnp.dtype(dtype))
+    x[:, :64] = 0
+    y = mm8(x, q, implementation=implementation)
+    assert_close(y, harness.widen(x) @ exact(q), harness.BOUNDS[dtype][0], "y")
+
+
+@implementations("cuda", "xla")
+@pytest.mark.parametrize(("dtype", "out"), [("bfloat16", "float32"), ("float32", "float16")])
+def test_the_gradient_through_another_output_dtype(implementation, dtype, out):
+    q, x = quantize(normal(40, 24)), normal(3, 40).astype(jnp.dtype(dtype))
+    dy = normal(3, 24).astype(jnp.dtype(out))
+    y, pull_back = jax.vjp(lambda x: mm8(x, q, out_dtype=out, implementation=implementation), x)
+    (dx,) = pull_back(dy)
+    assert (y.dtype, dx.dtype) == (dy.dtype, x.dtype)
+    assert_close(dx, harness.widen(dy) @ exact(q).T, harness.BOUNDS[dtype][1], "dx")
+
+
+@pytest.mark.sanitize
+@implementations("cuda")
+@pytest.mark.parametrize(
+    ("dtype", "rows", "inputs", "outputs"),
+    [
+        ("bfloat16", 1, 2500, 144),  # Two chunks of x, and splits.
+        ("bfloat16", 3, 2504, 144),  # The decoding kernel, with splits and without.
+        ("float16", 16, 504, 272),
+        ("float16", 16, 1101, 131),  # Unaligned bytes.
+        ("bfloat16", 17, 500, 130),  # Each tiling with no split, and more steps than stages.
+        ("bfloat16", 2, 511, 16),
+        ("float16", 130, 330, 48),
+        ("float32", 65, 1100, 33),
+    ],
+)
+def test_each_tiling(implementation, dtype, rows, inputs, outputs):
+    check(cases.mm8, implementation, cases.mm8.make(dtype, B=1, T=rows, I=inputs, O=outputs))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 64, 256, 300])
+def test_cuda_on_a_matrix_of_real_size(rows):
+    q = quantize(normal(4096, 3000))
+    weight = harness.widen(dequantize(q))
+    for dtype in ("bfloat16", "float32"):
+        x = normal(rows, 4096).astype(jnp.dtype(dtype))
+        y = mm8(x, q, implementation="cuda")
+        assert_close(y, harness.widen(x) @ weight, harness.BOUNDS[dtype][0], "y")
+
+
+@implementations("cuda")
+def test_many_rows_take_xlas_product(implementation):
+    arguments = cases.mm8.make("bfloat16", B=1, T=257)
+    compiled = harness.check_function(cases.mm8, None, harness.bind(cases.mm8, "cuda"), arguments)
+    assert 'custom_call_target="jax_rwkv_mm8' not in compiled.as_text()
+
+
+@pytest.mark.parametrize("rows", [8, 256])
+def test_cuda_neither_dequantises_nor_copies_the_matrix_under_vmap(rows):
+    q = jax.eval_shape(quantize, jax.ShapeDtypeStruct((4096, 16384), jnp.float32))
+    x = jax.ShapeDtypeStruct((rows, 4096), jnp.bfloat16)
+    mapped = jax.vmap(lambda x, q: mm8(x, q, implementation="cuda"), (0, None))
+    compiled = harness.compile_for(mapped, x, q, targets=cases.mm8.targets)
+    assert compiled.memory_analysis().temp_size_in_bytes < q.values.size / 4
+
+
+def test_the_cuda_gradient_for_x_keeps_no_activation():
+    q, x = quantize(normal(40, 24)), normal(7, 40)
+    _, pull_back = jax.vjp(lambda x: mm8(x, q, implementation="cuda"), x)
+    assert x.shape not in [saved.shape for saved in jax.tree.leaves(pull_back)]
+
+
+@implementations("cuda", "xla")
+@pytest.mark.parametrize("mode", ["explicit", "shard_map"])
+def test_rows_and_columns_are_split(implementation, mode):
+    arguments = cases.mm8.make("bfloat16", B=8)
+    text = check_sharded(cases.mm8, implementation, mode, arguments, "BO")
+    assert_nothing_moves(text, allowed=["all-reduce"])  # Gradients sum over the other's axis.
+
+
+@implementations("cuda")
+def test_auto_mode_gives_the_right_values(implementation):
+    check_sharded(cases.mm8, implementation, "auto", cases.mm8.make("bfloat16", B=8), "BO")
+
+
+@implementations("cuda", "xla")
+def test_explicit_mode_with_vmap_and_with_a_sharded_contraction(implementation):
+    q, x = quantize(normal(32, 16)), normal(8, 2, 32)
+    expected, q = x @ exact(q), jax.device_get(q)
+    with jax.set_mesh(make_mesh(implementation, "explicit")):
+        function = jax.vmap(lambda x: mm8(x, q, implementation=implementation))
+        assert_close(function(jax.device_put(x, jax.P("rows"))), expected, 1e-4, "y")
+        with pytest.raises(ValueError, match=r"`in` may not be sharded.*jax\.sharding\.reshard"):
+            function(jax.device_put(x, jax.P(None, None, "rows")))
+
+
+def test_bad_calls():
+    q = quantize(normal(4, 3))
+    with pytest.raises(TypeError, match=r"mm8: q must be a QuantizedMatrix.*quantize\(weight\)"):
+        mm8(normal(4), normal(4, 3))
+    with pytest.raises(ValueError, match=r"mm8: x must be \[..., in\] = \(2, 4\).*got \(2, 3\)"):
+        mm8(normal(2, 3), q)
+    with pytest.raises(TypeError, match=r"mm8: out_dtype must be one of .*; got int32"):
+        mm8(normal(4), q, out_dtype=jnp.int32)
+    with pytest.raises(TypeError, match="dequantize: dtype is float64, which needs jax_enable_x64"):
+        dequantize(q, np.float64)
+    with pytest.raises(ValueError, match=r"quantize: weight must be \[in, out\]; got shape \(4,\)"):
+        quantize(normal(4))
+    with pytest.raises(ValueError, match="quantize: weight must not be empty"):
+        quantize(normal(0, 4))
