@@ -19,7 +19,7 @@ if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # JAX refuses both spell
 
 import jax
 
-from benchmarks import report, rows, timing, wkv
+from benchmarks import report, rows, stateless, timing, wkv
 from benchmarks.peers import PEERS
 
 
@@ -87,10 +87,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     for full_row in args.rows:
         row = full_row.tiny() if args.tiny else full_row
-        result = attempt(row.name, wkv.measure, row, bandwidth)
+        family = stateless if isinstance(row, rows.StatelessRow) else wkv
+        result = attempt(row.name, family.measure, row, bandwidth)
         if result is None:
             continue
-        peers = {}
+        peers = result.pop("peers", {})
         if full_row in rows.GROUPS["shapes"]:
             for name in args.peers:
                 if measured := attempt(f"{name} on {row.name}", PEERS[name], row):

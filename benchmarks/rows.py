@@ -35,12 +35,27 @@ class Row:
         return dataclasses.replace(self, shape=shape, document_length=self.document_length and 10)
 
 
+@dataclasses.dataclass(frozen=True)
+class StatelessRow:
+    op: str
+    shape: tuple[int, ...]  # (rows, in, out) for mm8; otherwise that of the largest argument.
+    is_tiny: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"{self.op} {self.shape}"
+
+    def tiny(self) -> "StatelessRow":
+        return StatelessRow(self.op, tuple(min(size, 8) for size in self.shape), is_tiny=True)
+
+
+STREAMS = (16_384, 4, 4096)
 LARGE = (8, 4096, 64, 64)
 STEP = (256, 64, 64)
 MEDIUM, LONG = (4, 4096, 32, 64), (1, 32768, 32, 64)
 EARLIER_VERSIONS = (6, 5, 4)
 
-GROUPS = {
+GROUPS: dict[str, list[Row | StatelessRow]] = {
     "shapes": [
         Row(LARGE),
         Row((4, 4096, 32, 64)),
@@ -56,6 +71,21 @@ GROUPS = {
         Row(LARGE, "float32", dtype="float32"),
         Row(LARGE, "float32 log_decay", decay_dtype="float32"),
     ],
+    "mm8": [StatelessRow("mm8", (rows, 4096, 16_384)) for rows in (1, 16, 256, 4096)],
+    "mhc": [
+        StatelessRow("mhc.pre_op", STREAMS),
+        StatelessRow("mhc.post_op", STREAMS),
+        StatelessRow("mhc.sinkhorn_knopp", (16_384, 4, 4)),
+        StatelessRow("mhc.rmsnorm", (16_384, 16_384)),
+    ],
+    "mhc-parts": [
+        *(
+            StatelessRow(f"mhc.stream_{name}", STREAMS)
+            for name in ("aggregate", "distribute", "mix")
+        ),
+        StatelessRow("mhc.rmsnorm", (16_384, 4096)),
+    ],
+    "rope": [StatelessRow("rope", (8, 4096, 32, 128))],
     "long": [Row((1, time, 32, 64), "long") for time in (81_920, 163_840, 327_680)],
     "xla": [Row(LARGE, "xla", implementation="xla"), Row(STEP, "xla", implementation="xla")],
     "scan": [Row(LARGE, "token scan", implementation="reference")],
@@ -71,7 +101,7 @@ GROUPS = {
         Row(LARGE, "token scan", implementation="reference", version=v) for v in EARLIER_VERSIONS
     ],
 }
-DEFAULT_GROUPS = ("shapes", "step", "variants", "wkv6", "wkv5", "wkv4")
+DEFAULT_GROUPS = ("shapes", "step", "variants", "wkv6", "wkv5", "wkv4", "mm8", "mhc", "rope")
 
 # Peers timed once on this card with CUDA 13.0: forward and, if recorded, with backward, in ms.
 RECORDED_CARD = "NVIDIA H100 80GB HBM3"

@@ -40,6 +40,16 @@ def test_tiny_rows_are_measured_saved_and_rendered(benchmarks, tmp_path, capsys)
     assert rows[0]["name"] in ElementTree.parse(page.with_suffix(".svg")).getroot().itertext()
 
 
+def test_stateless_rows_are_checked_and_have_xla_beside_them(benchmarks, tmp_path):
+    out = tmp_path / "run.json"
+    groups = ["--groups", "mm8", "mhc", "mhc-parts", "rope"]
+    for match in ("mm8 (1,", "pre_op", "rope"):
+        assert benchmarks.__main__.main([*groups, "--match", match, "--tiny", f"--out={out}"]) == 0
+        (row,) = json.loads(out.read_text())["rows"]
+        assert all(0 < error < 8e-3 for error in row["error"])
+        assert len(row["peers"]["XLA"]["ms"]) == len(row["ms"]) == len(row["floor_ms"])
+
+
 def test_a_wrong_result_shows_as_error(benchmarks):
     def doubled(*inputs):
         return 2 * jax_rwkv.wkv7(*inputs, implementation="cuda")[0]
