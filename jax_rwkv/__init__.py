@@ -28,15 +28,16 @@ __all__ = [
     "wkv7_step",
 ]
 
-# These need Flax, which the ops do not, so they are imported on first use.
+# These need the extra `nn`, which the ops do not, so they are imported on first use.
 if TYPE_CHECKING:
     from jax_rwkv import checkpoint as checkpoint
     from jax_rwkv import models as models
     from jax_rwkv import nn as nn
+    from jax_rwkv import tokenizer as tokenizer
     from jax_rwkv import training as training
 else:
 
     def __getattr__(name: str) -> object:
-        if name in ("checkpoint", "models", "nn", "training"):
+        if name in ("checkpoint", "models", "nn", "tokenizer", "training"):
             return importlib.import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

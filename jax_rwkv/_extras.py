@@ -1,6 +1,7 @@
 """The check that optional dependencies are installed."""
 
 import importlib.util
+from typing import Any
 
 NN_PACKAGES = ("flax", "optax", "safetensors")
 
@@ -14,3 +15,14 @@ def require_nn() -> None:
             "Install the extra `nn`: pip install 'jax-rwkv[nn]'",
             name=missing[0],
         )
+
+
+def import_optional(module: str, purpose: str) -> Any:
+    """Imports a part of the extra `nn` that only one feature needs."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"{purpose} needs {error.name}. Install the extra `nn`: pip install 'jax-rwkv[nn]'",
+            name=error.name,
+        ) from error

@@ -1,0 +1,97 @@
+"""The World, byte and tokenizer.json tokenizers."""
+
+import functools
+import json
+import sys
+
+import pytest
+
+from jax_rwkv import tokenizer
+
+TEXT = "héllo 한국어 🙂🧬 𓀀\n\tend "
+
+
+@functools.cache
+def world():
+    pytest.importorskip("pyrwkv_tokenizer")
+    return tokenizer.load("world")
+
+
+def write_tokenizer_json(folder):
+    """A byte-level BPE in GPT-2's alphabet, which asks for texts to be cut at 4 tokens."""
+    visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    alphabet = [*map(chr, visible), *(chr(256 + n) for n in range(256 - len(visible)))]
+    vocab = {piece: i for i, piece in enumerate(["<|endoftext|>", *alphabet, "ll", "llo"])}
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    content = {
+        "version": "1.0",
+        "truncation": {"max_length": 4, "strategy": "LongestFirst", "stride": 0},
+        "added_tokens": [{"id": 0, "content": "<|endoftext|>", "special": True, **flags}],
+        "pre_tokenizer": byte_level,
+        "decoder": byte_level,
+        "model": {"type": "BPE", "vocab": vocab, "merges": ["l l", "ll o"]},
+    }
+    (folder / "tokenizer.json").write_text(json.dumps(content))
+
+
+@pytest.fixture(params=["world", "bytes", "json"])
+def any_tokenizer(request, tmp_path):
+    if request.param == "json":
+        write_tokenizer_json(tmp_path)
+        return tokenizer.load(tmp_path)
+    return world() if request.param == "world" else tokenizer.load("bytes")
+
+
+def test_world_matches_the_official_tokenizer(reference_dir):
+    cases = json.loads((reference_dir / "tokenizer.json").read_text("utf-8"))["cases"]
+    assert len(cases) == 28
+    for case in cases:
+        assert world().encode(case["text"]) == case["ids"]
+        assert world().decode(case["ids"]) == case["text"]
+    assert world().vocab_size == 65530
+    assert world().decode([98, tokenizer.END_OF_TEXT]) == "a"
+
+
+def test_a_token_of_bytes_is_a_byte():
+    assert tokenizer.load("bytes").encode("aé") == [97, 195, 169]
+
+
+def test_tokenizer_json_merges_and_does_not_truncate(tmp_path):
+    write_tokenizer_json(tmp_path)
+    loaded = tokenizer.load(tmp_path / "tokenizer.json")
+    assert loaded.vocab_size == 259
+    assert loaded.encode("!llo!ll!<|endoftext|>") == [1, 258, 1, 257, 1, 0]
+
+
+def test_streaming_never_splits_a_character(any_tokenizer):
+    decode = any_tokenizer.decoder()
+    pieces = [decode([token]) for token in any_tokenizer.encode(TEXT)]
+    assert "" in pieces  # Some character did take several tokens.
+    assert "".join(pieces) == TEXT
+    assert decode([], final=True) == ""
+
+
+def test_half_a_character_at_the_end_is_marked(any_tokenizer):
+    assert any_tokenizer.decode(any_tokenizer.encode("a𓀀")[:-1]) == "a\ufffd"
+
+
+def test_bad_text_and_ids(any_tokenizer):
+    with pytest.raises(TypeError, match="must be a str; got bytes"):
+        any_tokenizer.encode(b"text")
+    with pytest.raises(ValueError, match=r"character 1 is .* half a surrogate pair"):
+        any_tokenizer.encode("a\ud83d")
+    for token in (-1, any_tokenizer.vocab_size):
+        with pytest.raises(ValueError, match=f"ids must be in .*; got {token}"):
+            any_tokenizer.decode([token])
+
+
+def test_bad_sources(tmp_path, monkeypatch):
+    with pytest.raises(FileNotFoundError, match='A tokenizer is "world", "bytes" or'):
+        tokenizer.load("World")
+    (tmp_path / "tokenizer.json").write_text("{}")
+    with pytest.raises(ValueError, match=r"it is no tokenizer\.json"):
+        tokenizer.load(tmp_path)
+    monkeypatch.setitem(sys.modules, "pyrwkv_tokenizer", None)
+    with pytest.raises(ModuleNotFoundError, match=r"needs pyrwkv_tokenizer\. Install the extra"):
+        tokenizer.load("world")
