@@ -234,9 +234,11 @@ def _train(args: argparse.Namespace) -> int:
     rate = args.learning_rate or (
         RATE_TIMES_WIDTH / config.width * (FINE_TUNING_RATE_FRACTION if args.source else 1)
     )
-    _report("model", f"RWKV-7, {config.num_layers} x {config.width}, {size:,} parameters")
+    _report(
+        "model", f"RWKV-{config.version}, {config.num_layers} x {config.width}, {size:,} parameters"
+    )
     _report("device", f"{jax.devices()[0].device_kind}, computing in {dtype}")
-    chosen, reason = default_implementation(config.head_size, dtype)
+    chosen, reason = default_implementation(config.head_size or 1, dtype)
     _report("implementation", args.implementation or f"{chosen} ({reason})")
     _report(
         "training", f"{args.batch_size} x {args.sequence_length} tokens a step, rate {rate:.2g}"

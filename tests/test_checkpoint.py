@@ -103,8 +103,17 @@ def test_float32_and_bfloat16_files_agree(reference_dir):
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.float32])
-def test_saving_gives_back_the_official_tensors(original, tmp_path, suffix, dtype):
+@pytest.mark.parametrize(
+    ("model_name", "dtype"),
+    [
+        ("random-v4", jnp.float16),
+        ("tiny-v5.2", jnp.float32),
+        ("tiny-v6", jnp.bfloat16),
+        ("random-v7", jnp.bfloat16),
+    ],
+)
+def test_saving_gives_back_the_official_tensors(reference_dir, tmp_path, suffix, model_name, dtype):
+    original = reference_dir / "checkpoints" / f"{model_name}.pth"
     path, model = tmp_path / f"copy{suffix}", checkpoint.load(original, dtype)
     checkpoint.save(model, path)
     expected, saved = tensors_of(original), tensors_of(path)
@@ -272,15 +281,17 @@ def test_flat_vectors_are_accepted(edited):
     np.testing.assert_array_equal(model.blocks[1].att.x_r[...], np.arange(64))
 
 
-@pytest.mark.parametrize(
-    ("name", "message"),
-    [
-        ("checkpoints/random-v4.pth", "an RWKV-4 model; only RWKV-7"),
-        ("checkpoints/tiny-v5.2.pth", "an RWKV-5 model"),
-        ("checkpoints/tiny-v6.pth", "an RWKV-6 model"),
-        ("hf/tiny-v7-fla/model.safetensors", "do not have the official RWKV names"),
-    ],
-)
-def test_other_versions_and_layouts_are_named(reference_dir, name, message):
-    with pytest.raises(ValueError, match=message):
-        checkpoint.load(reference_dir / name)
+@pytest.mark.parametrize("minor", [0, 1])
+def test_early_rwkv5_is_named(reference_dir, tmp_path, minor):
+    tensors = tensors_of(reference_dir / "checkpoints" / "tiny-v5.2.pth")
+    tensors = {k: v for k, v in tensors.items() if minor or "gate" not in k}
+    tensors["blocks.0.att.time_decay"] = np.zeros(8)
+    safetensors.numpy.save_file(tensors, tmp_path / "old.safetensors")
+    with pytest.raises(ValueError, match=f"it is an RWKV-5.{minor} model; RWKV-4, 5.2, 6 and 7"):
+        checkpoint.load(tmp_path / "old.safetensors")
+
+
+def test_another_kind_of_model_is_named(tmp_path):
+    safetensors.numpy.save_file({"wte.weight": np.zeros(2)}, tmp_path / "gpt.safetensors")
+    with pytest.raises(ValueError, match=r"not those of RWKV-4, .* it holds wte\.weight"):
+        checkpoint.load(tmp_path / "gpt.safetensors")

@@ -49,7 +49,9 @@ def test_default_sizes(width, ranks):
 @pytest.mark.parametrize(
     ("change", "kind", "message"),
     [
-        ({"version": 6}, ValueError, "version must be 7; got 6"),
+        ({"version": 5.2}, ValueError, r"version must be 4, 5 \(for RWKV-5.2\), 6 or 7; got 5.2"),
+        ({"version": 4}, ValueError, "RWKV-4: head_size does not apply"),
+        ({"mix_rank": 8}, ValueError, "RWKV-7: mix_rank does not apply"),
         ({"width": 40}, ValueError, "multiple of head_size = 16; got 40"),
         ({"num_layers": 0}, ValueError, "num_layers must be positive"),
         ({"gate_rank": 0}, ValueError, "gate_rank must be positive"),
@@ -105,9 +107,9 @@ def test_initial_matrices_are_zero_or_orthogonal(fresh):
 def test_parameter_and_compute_dtypes_are_separate(monkeypatch):
     seen = []
 
-    def spy(*inputs, **options):
-        seen.append([x.dtype.name for x in inputs] + [options["implementation"]])
-        return inputs[0], inputs[-1]
+    def spy(*inputs, state, **options):
+        seen.append([x.dtype.name for x in (*inputs, state)] + [options["implementation"]])
+        return inputs[0], state
 
     monkeypatch.setattr(rwkv7, "wkv7", spy)
     monkeypatch.setattr(rwkv7, "wkv7_step", None)
@@ -125,12 +127,26 @@ def test_one_token_goes_through_the_step_op(monkeypatch):
     assert logits.shape == (7, 1, 50)
 
 
-def test_float32_products_ask_for_full_precision():
+@pytest.mark.parametrize("scan_layers", [False, True])
+def test_remat_keeps_less_for_the_backward_pass(scan_layers):
+    def kept(remat):
+        def backward(model):
+            return jax.vjp(lambda model: model(np.zeros((4, 256), int))[0], model)[1]
+
+        model = abstract(remat=remat, scan_layers=scan_layers, implementation="xla")
+        return sum(x.size for x in jax.tree.leaves(jax.eval_shape(backward, model)))
+
+    assert kept(True) < kept(False) / 5
+
+
+@pytest.mark.parametrize("version", [4, 5, 6, 7])
+def test_float32_products_ask_for_full_precision(version):
+    sizes = {} if version == 4 else {"head_size": 16}
+    config = Config(version=version, vocab_size=50, num_layers=2, width=32, **sizes)
+    model = nnx.eval_shape(lambda: RWKV(config, implementation="xla", rngs=nnx.Rngs(0)))
     gradient = jax.jit(jax.grad(lambda model: model(TOKENS)[0].sum()))
-    products = re.findall(
-        r"dot_general.*", gradient.lower(abstract(implementation="xla")).as_text()
-    )
-    assert len(products) > 30
+    products = re.findall(r"dot_general.*", gradient.lower(model).as_text())
+    assert len(products) > 20
     assert all("HIGHEST, HIGHEST" in product for product in products)
 
 

@@ -1,6 +1,8 @@
 """The model against logits and gradients from the official PyTorch code."""
 
+import copy
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +13,12 @@ from flax import nnx
 
 from jax_rwkv import checkpoint
 
-MODELS = ["tiny-v7", "random-v7"]
+MODELS = ["tiny-v4", "random-v4", "tiny-v5.2", "tiny-v6", "tiny-v7", "random-v7"]
+ONE_OF_EACH_VERSION = ["random-v4", "tiny-v5.2", "tiny-v6", "random-v7"]
 LOGITS_BOUND = 1e-4
 GRADIENT_BOUND = 1e-3
+
+load_once = functools.cache(checkpoint.load)
 
 
 def error(actual, expected):
@@ -29,7 +34,7 @@ def official(request, reference_dir):
     def load(name="random-v7", dtype=jnp.float32):
         path = reference_dir / "checkpoints" / f"{name}.pth"
         expected = np.load(reference_dir / f"{name}.npz")
-        model = checkpoint.load(path, dtype, implementation=request.param)
+        model = copy.copy(load_once(path, dtype, implementation=request.param))
         return model, expected["tokens"], expected["logits"]
 
     return load
@@ -53,10 +58,13 @@ def test_token_by_token(official, name):
     assert error(rows, expected) <= LOGITS_BOUND
 
 
-@pytest.mark.parametrize(("name", "scan_layers"), [("tiny-v7", True), ("random-v7", False)])
-def test_gradients(official, reference_dir, name, scan_layers):
+@pytest.mark.parametrize(
+    ("name", "scan_layers", "remat"),
+    [("tiny-v6", True, True), ("tiny-v7", True, False), ("random-v7", False, True)],
+)
+def test_gradients(official, reference_dir, name, scan_layers, remat):
     model, _, _ = official(name)
-    model.scan_layers = scan_layers
+    model.scan_layers, model.remat = scan_layers, remat
     expected = dict(np.load(reference_dir / f"{name}-grads.npz"))
     tokens, expected_loss = expected.pop("tokens"), expected.pop("loss")
 
@@ -72,9 +80,15 @@ def test_gradients(official, reference_dir, name, scan_layers):
         assert error(by_name[parameter].ravel(), gradient.ravel()) <= GRADIENT_BOUND, parameter
 
 
-@pytest.mark.parametrize(("dtype", "bound"), [(jnp.bfloat16, 4e-2), (jnp.float16, 5e-3)])
-def test_16_bit_compute_is_within_ten_roundings(official, dtype, bound):
-    model, tokens, expected = official(dtype=dtype)
+@pytest.mark.parametrize(
+    ("name", "dtype", "bound"),
+    [
+        *((name, jnp.bfloat16, 4e-2) for name in ONE_OF_EACH_VERSION),
+        ("random-v7", jnp.float16, 5e-3),
+    ],
+)
+def test_16_bit_compute_is_within_ten_roundings(official, name, dtype, bound):
+    model, tokens, expected = official(name, dtype)
     logits, state = model(tokens[None])
     assert {x.dtype for x in jax.tree.leaves((logits, state))} == {np.dtype("float32")}
     assert error(logits[0], expected) <= bound
@@ -106,6 +120,11 @@ def in_a_layer_scan(model, tokens, state, mask, reset):
     return model(tokens, state, mask, reset)
 
 
+def next_logits(model, tokens, state):
+    real = np.ones((len(tokens), 1), bool)
+    return model(tokens[:, None], state, real, ~real)[0][:, 0]
+
+
 def in_steps(model, tokens, state, mask, reset):
     columns = []
     for t in range(tokens.shape[1]):
@@ -114,9 +133,10 @@ def in_steps(model, tokens, state, mask, reset):
     return np.concatenate(columns, axis=1), state
 
 
+@pytest.mark.parametrize("name", ONE_OF_EACH_VERSION)
 @pytest.mark.parametrize("run", [in_one_call, in_steps])
-def test_padding_is_skipped_from_a_shared_state(official, run):
-    model, tokens, expected = official()
+def test_padding_is_skipped_from_a_shared_state(official, run, name):
+    model, tokens, expected = official(name)
     state = None
     for token in tokens[:5]:
         _, state = model(token[None, None], state)
@@ -129,13 +149,18 @@ def test_padding_is_skipped_from_a_shared_state(official, run):
     for before, kept in zip(*map(jax.tree.leaves, (state, after)), strict=True):
         np.testing.assert_array_equal(kept[0], before[0])  # Row 0 is all padding.
     following = 5 + mask.sum(axis=1)
-    logits, _ = model(tokens[following, None], after)
-    assert error(logits[:, 0], expected[following]) <= LOGITS_BOUND
+    assert error(next_logits(model, tokens[following], after), expected[following]) <= LOGITS_BOUND
 
 
-@pytest.mark.parametrize("run", [in_one_call, in_a_layer_scan, in_steps])
-def test_packed_documents_start_clean_even_from_nan(official, run):
-    model, tokens, expected = official()
+@pytest.mark.parametrize(
+    ("name", "run"),
+    [
+        *itertools.product(ONE_OF_EACH_VERSION, [in_one_call, in_steps]),
+        ("random-v7", in_a_layer_scan),
+    ],
+)
+def test_packed_documents_start_clean_even_from_nan(official, run, name):
+    model, tokens, expected = official(name)
     positions, mask, reset = PACKED
     poisoned = jax.tree.map(
         functools.partial(jnp.full_like, fill_value=np.nan), model.empty_state(4)
@@ -144,8 +169,7 @@ def test_packed_documents_start_clean_even_from_nan(official, run):
     logits, after = run(model, tokens[positions], poisoned, mask, reset)
     assert error(logits[mask], expected[positions][mask]) <= LOGITS_BOUND
     following = positions[:, -1] + 1
-    logits, _ = model(tokens[following, None], after)
-    assert error(logits[:, 0], expected[following]) <= LOGITS_BOUND
+    assert error(next_logits(model, tokens[following], after), expected[following]) <= LOGITS_BOUND
 
 
 def test_padding_and_packing_give_the_official_gradients(official, reference_dir):

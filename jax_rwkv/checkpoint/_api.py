@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jax_rwkv.checkpoint import _files, _official
+from jax_rwkv.checkpoint import _architecture, _files, _official
 from jax_rwkv.checkpoint._tensors import BadCheckpointError
 from jax_rwkv.models import RWKV
 from jax_rwkv.ops._dispatch import Implementation
@@ -41,7 +41,7 @@ def load(
         raise IsADirectoryError(f"Cannot load {path}: it is a folder. Name a file inside it.")
     try:
         with _files.read(path) as tensors:
-            config = _official.infer_config(tensors)
+            config = _architecture.infer_config(tensors)
             model: RWKV = nnx.eval_shape(
                 lambda: RWKV(
                     config,

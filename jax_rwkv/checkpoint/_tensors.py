@@ -1,6 +1,6 @@
 """What the file formats and the layouts exchange."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -18,3 +18,8 @@ Tensors = Mapping[str, LazyTensor]
 
 class BadCheckpointError(ValueError):
     """What is wrong with a file's content. `load` adds which file."""
+
+
+def some(names: Collection[str]) -> str:
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(sorted(names)[:3]) + more

@@ -2,62 +2,45 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_rwkv.models._inputs import check_state, check_tokens, row_sharding, state_shapes
+from jax_rwkv.models._inputs import check_state, check_tokens
 from jax_rwkv.models.config import Config
-from jax_rwkv.nn import rwkv7
-from jax_rwkv.nn.common import LayerNorm, Numerics, float_dtype, orthogonal
-from jax_rwkv.nn.sequence import BlockState, zero_padding
+from jax_rwkv.nn import rwkv4, rwkv5, rwkv6, rwkv7
+from jax_rwkv.nn._inputs import row_sharding
+from jax_rwkv.nn._layers import Block
+from jax_rwkv.nn.common import LayerNorm, Numerics, float_dtype, orthogonal, uniform
+from jax_rwkv.nn.sequence import BlockState, Flags, zero_padding
 from jax_rwkv.ops._dispatch import Implementation
 
 State = tuple[BlockState, ...]
 EMBEDDING_RANGE = 1e-4
+BLOCKS: dict[int, type[Block]] = {4: rwkv4.Block, 5: rwkv5.Block, 6: rwkv6.Block, 7: rwkv7.Block}
 
 # Blocks have one structure, so a deep model is traced once, not once per layer.
-_apply_block = jax.jit(lambda block, *inputs: block(*inputs))
-
-
-def _initial_embedding(key: jax.Array, shape: Sequence[int], dtype: Any) -> jax.Array:
-    values = jax.random.uniform(key, shape, jnp.float32, -EMBEDDING_RANGE, EMBEDDING_RANGE)
-    return values.astype(dtype)
-
-
-def _make_block(
-    config: Config,
-    layer: int,
-    numerics: Numerics,
-    implementation: Implementation | None,
-    rngs: nnx.Rngs,
-) -> rwkv7.Block:
-    sizes = config.decay_rank, config.rate_rank, config.value_rank, config.gate_rank
-    ranks = rwkv7.Ranks(*cast(tuple[int, ...], sizes))  # Config has replaced each None.
-    depth = rwkv7.Depth(layer, config.num_layers)
-    return rwkv7.Block(
-        config.width,
-        rwkv7.TimeMix(config.width, config.head_size, ranks, depth, numerics, implementation, rngs),
-        rwkv7.ChannelMix(config.width, cast(int, config.ffn_width), depth, numerics, rngs),
-        numerics,
-    )
+_advance = jax.jit(Block._advance)
+_advance_with_remat = jax.jit(jax.checkpoint(Block._advance))
 
 
 class RWKV(nnx.Module):
-    """An RWKV language model, with the official initial values.
+    """An RWKV language model, of any version.
 
     Args:
       config: the architecture.
       dtype: of matrix products and of the WKV op's inputs. The residual stream, the norms, the
         decay, the state and the logits are float32 whatever it is.
       param_dtype: of the stored parameters.
-      implementation: passed to the WKV op.
+      implementation: passed to the ops.
       scan_layers: run sequences through the blocks in a `lax.scan`, which compiles in a time that
         hardly grows with depth but holds a second copy of the blocks' parameters during a call.
         Parameters and results are the same, so the attribute may be set on an existing model.
+      remat: keep only each block's input for the backward pass, and compute the rest again.
+        It too may be set on an existing model.
       rngs: its `params` stream draws the initial values.
     """
 
@@ -69,6 +52,7 @@ class RWKV(nnx.Module):
         param_dtype: DTypeLike = jnp.float32,
         implementation: Implementation | None = None,
         scan_layers: bool = False,
+        remat: bool = False,
         rngs: nnx.Rngs,
     ) -> None:
         if not isinstance(config, Config):
@@ -78,18 +62,28 @@ class RWKV(nnx.Module):
         )
         self.config = config
         self.scan_layers = scan_layers
+        self.remat = remat
 
         vocab_size, width = config.vocab_size, config.width
         self.emb = nnx.Embed(
             vocab_size,
             width,
             param_dtype=numerics.param_dtype,
-            embedding_init=_initial_embedding,
+            embedding_init=uniform(EMBEDDING_RANGE),
             rngs=rngs,
         )
         self.ln0 = LayerNorm(width, numerics)
-        self.blocks: nnx.List[rwkv7.Block] = nnx.List(
-            _make_block(config, layer, numerics, implementation, rngs)
+        self.blocks: nnx.List[Block] = nnx.List(
+            BLOCKS[config.version](
+                width,
+                layer=layer,
+                num_layers=config.num_layers,
+                dtype=dtype,
+                param_dtype=param_dtype,
+                implementation=implementation,
+                rngs=rngs,
+                **config._block_sizes(),
+            )
             for layer in range(config.num_layers)
         )
         self.ln_out = LayerNorm(width, numerics)
@@ -98,11 +92,7 @@ class RWKV(nnx.Module):
 
     def empty_state(self, batch_size: int) -> State:
         """The state that `state=None` stands for, as arrays: for a loop's carry, or to donate."""
-        shapes = state_shapes(self.config, batch_size)
-        return tuple(
-            BlockState(**{field: jnp.zeros(shape, jnp.float32) for field, shape in shapes.items()})
-            for _ in self.blocks
-        )
+        return tuple(block.empty_state(batch_size) for block in self.blocks)
 
     def __call__(
         self,
@@ -124,14 +114,26 @@ class RWKV(nnx.Module):
         Returns:
           float32 logits [B, T, vocab_size], and the state after the last token.
         """
-        tokens, mask, reset = check_tokens(tokens, mask, reset, self.config.vocab_size)
-        state = check_state(self.empty_state(1) if state is None else state, self.config, tokens)
+        features, state = self.features(tokens, state, mask, reset)
+        return self.head(features), state
 
-        x = self.ln0(zero_padding(self._embed(tokens), mask))
+    def features(
+        self,
+        tokens: ArrayLike,
+        state: Sequence[BlockState] | None = None,
+        mask: ArrayLike | None = None,
+        reset: ArrayLike | None = None,
+    ) -> tuple[jax.Array, State]:
+        """As a call, but gives the float32 [B, T, width] that `head` turns into logits."""
+        tokens, flags = check_tokens(tokens, mask, reset, self.config.vocab_size)
+        start = self.empty_state(1)
+        state = check_state(start if state is None else state, start, tokens)
+
+        x = self.ln0(zero_padding(self._embed(tokens), flags.mask))
         # For a single token, copying the parameters would cost more than using them.
         scan = self.scan_layers and tokens.shape[1] > 1 and len(self.blocks) > 2
-        x, state = (self._scan_blocks if scan else self._loop_blocks)(x, state, mask, reset)
-        return self.head(zero_padding(self.ln_out(x), mask)), state
+        x, state = (self._scan_blocks if scan else self._loop_blocks)(x, state, flags)
+        return zero_padding(self.ln_out(x), flags.mask), state
 
     def _embed(self, tokens: jax.Array) -> jax.Array:
         ids = tokens.astype(int)  # Wide enough to compare with the vocabulary size.
@@ -140,26 +142,27 @@ class RWKV(nnx.Module):
         rows = self.emb(jnp.where(valid, ids, 0), out_sharding=row_sharding(tokens))
         return jnp.where(valid[..., None], rows, jnp.nan)
 
-    def _loop_blocks(
-        self, x: jax.Array, state: State, mask: jax.Array | None, reset: jax.Array | None
-    ) -> tuple[jax.Array, State]:
+    def _loop_blocks(self, x: jax.Array, state: State, flags: Flags) -> tuple[jax.Array, State]:
+        advance = _advance_with_remat if self.remat else _advance
         v_first, new_state = None, []
         for block, before in zip(self.blocks, state, strict=True):
-            x, v_first, after = _apply_block(block, x, v_first, before, mask, reset)
+            x, after, v_first = advance(block, x, before, flags, v_first)
             new_state.append(after)
         return x, tuple(new_state)
 
-    def _scan_blocks(
-        self, x: jax.Array, state: State, mask: jax.Array | None, reset: jax.Array | None
-    ) -> tuple[jax.Array, State]:
-        first, *others = zip(self.blocks, state, strict=True)
-        x, v_first, first_state = _apply_block(first[0], x, None, first[1], mask, reset)
+    def _scan_blocks(self, x: jax.Array, state: State, flags: Flags) -> tuple[jax.Array, State]:
+        advance = _advance_with_remat if self.remat else _advance
+        layers, v_first, first_states = list(zip(self.blocks, state, strict=True)), None, []
+        if self.config.version == 7:  # Its first block differs: it makes the others' v_first.
+            block, before = layers.pop(0)
+            x, after, v_first = advance(block, x, before, flags, None)
+            first_states.append(after)
 
-        def apply(x: jax.Array, layer: tuple[rwkv7.Block, BlockState]) -> tuple[Any, BlockState]:
+        def apply(x: jax.Array, layer: tuple[Block, BlockState]) -> tuple[Any, BlockState]:
             block, before = layer
-            x, _, after = block(x, v_first, before, mask, reset)
+            x, after, _ = advance(block, x, before, flags, v_first)
             return x, after
 
-        x, stacked = jax.lax.scan(apply, x, jax.tree.map(lambda *each: jnp.stack(each), *others))
+        x, stacked = jax.lax.scan(apply, x, jax.tree.map(lambda *each: jnp.stack(each), *layers))
         other_states = zip(*map(jnp.unstack, stacked), strict=True)
-        return x, (first_state, *map(BlockState._make, other_states))
+        return x, (*first_states, *map(BlockState._make, other_states))

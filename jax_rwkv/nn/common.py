@@ -41,6 +41,15 @@ def orthogonal(gain: float) -> Initializer:
     return initialise
 
 
+def uniform(limit: float) -> Initializer:
+    def initialise(
+        key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32, out_sharding: Any = None
+    ) -> jax.Array:
+        return jax.random.uniform(key, shape, jnp.float32, -limit, limit).astype(dtype)
+
+    return initialise
+
+
 @dataclasses.dataclass(frozen=True)
 class Numerics:
     """Makes layers that store parameters in `param_dtype` and multiply matrices in `dtype`."""

@@ -1,0 +1,261 @@
+"""What the time mixes, channel mixes and blocks of all versions have in common."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Generic, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_rwkv.nn import _inputs, _sizes
+from jax_rwkv.nn.common import LayerNorm, Numerics, float_dtype
+from jax_rwkv.nn.sequence import BlockState, Flags, TimeMixState, token_shift, zero_padding
+from jax_rwkv.ops._dispatch import Implementation
+
+StateT = TypeVar("StateT")
+
+
+@dataclasses.dataclass(frozen=True)
+class Blueprint:
+    """What a layer's parameters are made from. Their initial values depend on its depth."""
+
+    width: int
+    sizes: Mapping[str, int]
+    layer: int
+    num_layers: int
+    rngs: nnx.Rngs
+
+    @property
+    def falling(self) -> float:
+        return 1 - self.layer / self.num_layers
+
+    @property
+    def rising(self) -> float:
+        return self.layer / max(self.num_layers - 1, 1)
+
+    @property
+    def head_norm_scale(self) -> float:
+        return float(((self.layer + 1) / self.num_layers) ** 0.7)
+
+    @property
+    def ramp(self) -> np.ndarray:
+        return np.linspace(0, 1, self.width)
+
+    def current_share(self, exponent: float) -> np.ndarray:
+        """How much of each channel a token shift takes from the current token."""
+        share: np.ndarray = (np.arange(self.width) / self.width) ** exponent
+        return share
+
+
+class Layer(nnx.Module, Generic[StateT]):
+    """A map from [B, T, width] to [B, T, width] that carries a state along T.
+
+    Args:
+      width: the number of channels.
+      layer, num_layers: its place in the network, which the initial values depend on.
+      dtype: of matrix products and of the WKV op's inputs.
+      param_dtype: of the stored parameters.
+      implementation: passed to the ops.
+      rngs: its `params` stream draws the initial values.
+      **sizes: those of `models.Config` that this layer has, such as `head_size` or `ffn_width`.
+    """
+
+    version: ClassVar[int]
+    _official_sizes: ClassVar[Callable[[int, int], dict[str, int]]]
+
+    def __init__(
+        self,
+        width: int,
+        *,
+        layer: int = 0,
+        num_layers: int = 1,
+        dtype: DTypeLike = jnp.float32,
+        param_dtype: DTypeLike = jnp.float32,
+        implementation: Implementation | None = None,
+        rngs: nnx.Rngs,
+        **sizes: int | None,
+    ) -> None:
+        name = self._name
+        self.width = _sizes.checked_size(name, "width", width)
+        if layer not in range(_sizes.checked_size(name, "num_layers", num_layers)):
+            raise ValueError(f"{name}: layer must be in 0..{num_layers - 1}; got {layer!r}.")
+        self.numerics = Numerics(
+            float_dtype(dtype, f"{name}: dtype"), float_dtype(param_dtype, f"{name}: param_dtype")
+        )
+        self.implementation = implementation
+        official = type(self)._official_sizes(self.version, self.width)
+        chosen = _sizes.choose_sizes(name, self.width, official, sizes)
+        self._create(Blueprint(self.width, chosen, layer, num_layers, rngs))
+
+    def __call__(
+        self,
+        x: ArrayLike,
+        state: StateT | None = None,
+        mask: ArrayLike | None = None,
+        reset: ArrayLike | None = None,
+    ) -> tuple[jax.Array, StateT]:
+        """Returns the output, 0 on padding, and the state after the last token.
+
+        Args:
+          x: floating-point [B, T, width].
+          state: from an earlier call, to continue it. A batch of 1 is broadcast.
+          mask: bool [B, T], False on padding, which may hold anything and leaves the state as is.
+          reset: bool [B, T], True to empty the state before that token. Ignored on padding.
+        """
+        y, after, _ = self._advance(*self._checked(x, state, mask, reset), None)
+        return y, after
+
+    def empty_state(self, batch_size: int) -> StateT:
+        """The state before any token, as arrays."""
+        raise NotImplementedError
+
+    @property
+    def _name(self) -> str:
+        return f"rwkv{self.version}.{type(self).__name__}"
+
+    def _create(self, plan: Blueprint) -> None:
+        raise NotImplementedError
+
+    def _advance(
+        self, x: jax.Array, state: StateT, flags: Flags, v_first: jax.Array | None
+    ) -> tuple[jax.Array, StateT, jax.Array | None]:
+        """A call on checked inputs. RWKV-7's blocks hand `v_first` on; elsewhere it stays None."""
+        raise NotImplementedError
+
+    def _checked(
+        self, x: Any, state: Any, mask: Any, reset: Any
+    ) -> tuple[jax.Array, StateT, Flags]:
+        name = self._name
+        x = _inputs.as_array(name, "x", x)
+        if not jnp.issubdtype(x.dtype, jnp.floating):
+            raise TypeError(f"{name}: x must be floating-point; got {x.dtype}.")
+        if x.ndim != 3 or x.shape[2] != self.width:
+            raise ValueError(f"{name}: x must be [B, T, {self.width}]; got {x.shape}.")
+        x, empty = jnp.asarray(x), self.empty_state(1)
+        flags = Flags.for_rows(
+            _inputs.check_flags(name, "mask", mask, x.shape[:2]),
+            _inputs.check_flags(name, "reset", reset, x.shape[:2]),
+            x,
+        )
+        state = _inputs.check_state(name, "state", empty if state is None else state, empty, x)
+        return zero_padding(x, flags.mask), state, flags
+
+    def _shift(
+        self, x: jax.Array, carried: jax.Array, flags: Flags
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """`x` and the tokens before it, in the compute dtype and 0 on pads, and the new carry."""
+        x = zero_padding(x.astype(self.numerics.dtype), flags.mask)
+        return x, *token_shift(x, carried, *flags)
+
+    def _empty_shift(self, batch_size: int) -> jax.Array:
+        return jnp.zeros((batch_size, self.width), jnp.float32)
+
+
+class TimeMix(Layer[TimeMixState]):
+    _official_sizes = _sizes.time_mix_sizes
+    head_size: int
+
+    def empty_state(self, batch_size: int) -> TimeMixState:
+        return TimeMixState(self._empty_shift(batch_size), self._empty_wkv(batch_size))
+
+    def _empty_wkv(self, batch_size: int) -> jax.Array:
+        size = self.head_size
+        return jnp.zeros((batch_size, self.width // size, size, size), jnp.float32)
+
+    def _advance(
+        self, x: jax.Array, state: TimeMixState, flags: Flags, v_first: jax.Array | None
+    ) -> tuple[jax.Array, TimeMixState, jax.Array | None]:
+        x, previous, shift = self._shift(x, state.time_shift, flags)
+        y, wkv, v_first = self._mix(x, previous, state.wkv, flags, v_first)
+        return zero_padding(y, flags.mask), TimeMixState(shift, wkv), v_first
+
+    def _mix(
+        self,
+        x: jax.Array,
+        previous: jax.Array,
+        state: jax.Array,
+        flags: Flags,
+        v_first: jax.Array | None,
+    ) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+        raise NotImplementedError
+
+    def _split_heads(self, x: jax.Array) -> jax.Array:
+        return x.reshape(*x.shape[:-1], self.width // self.head_size, self.head_size)
+
+    def _recur(
+        self,
+        op: Callable[..., tuple[jax.Array, jax.Array]],
+        step: Callable[..., tuple[jax.Array, jax.Array]],
+        inputs: tuple[jax.Array, ...],
+        state: jax.Array,
+        flags: Flags,
+    ) -> tuple[jax.Array, jax.Array]:
+        """Runs `op`, or for one token `step`, on per-token `inputs`.
+
+        A step has no mask. A pad's keys are 0, so with a log decay of 0 it changes no matrix state.
+        """
+        mask, reset = flags
+        if inputs[0].shape[1] != 1:
+            return op(
+                *inputs, state=state, mask=mask, reset=reset, implementation=self.implementation
+            )
+        y, state = step(
+            *(x[:, 0] for x in inputs),
+            state=state,
+            reset=None if reset is None else reset[:, 0],
+            implementation=self.implementation,
+        )
+        return y[:, None], state
+
+
+class ChannelMix(Layer[jax.Array]):
+    _official_sizes = _sizes.channel_mix_sizes
+
+    def empty_state(self, batch_size: int) -> jax.Array:
+        return self._empty_shift(batch_size)
+
+    def _advance(
+        self, x: jax.Array, state: jax.Array, flags: Flags, v_first: jax.Array | None
+    ) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+        x, previous, state = self._shift(x, state, flags)
+        return self._mix(x, previous), state, v_first
+
+    def _mix(self, x: jax.Array, previous: jax.Array) -> jax.Array:
+        raise NotImplementedError
+
+
+class Block(Layer[BlockState]):
+    _official_sizes = _sizes.block_sizes
+    _parts: ClassVar[tuple[type[TimeMix], type[ChannelMix]]]
+
+    def _create(self, plan: Blueprint) -> None:
+        options: dict[str, Any] = {
+            "layer": plan.layer,
+            "num_layers": plan.num_layers,
+            "dtype": self.numerics.dtype,
+            "param_dtype": self.numerics.param_dtype,
+            "implementation": self.implementation,
+            "rngs": plan.rngs,
+        }
+        sizes: dict[str, Any] = dict(plan.sizes)
+        ffn_width = sizes.pop("ffn_width")
+        time_mix, channel_mix = self._parts
+        self.ln1 = LayerNorm(self.width, self.numerics)
+        self.att = time_mix(self.width, **options, **sizes)
+        self.ln2 = LayerNorm(self.width, self.numerics)
+        self.ffn = channel_mix(self.width, **options, ffn_width=ffn_width)
+
+    def empty_state(self, batch_size: int) -> BlockState:
+        return BlockState(*self.att.empty_state(batch_size), self.ffn.empty_state(batch_size))
+
+    def _advance(
+        self, x: jax.Array, state: BlockState, flags: Flags, v_first: jax.Array | None
+    ) -> tuple[jax.Array, BlockState, jax.Array | None]:
+        before = TimeMixState(state.time_shift, state.wkv)
+        update, after, v_first = self.att._advance(self.ln1(x), before, flags, v_first)
+        x += update.astype(x.dtype)
+        update, shift, _ = self.ffn._advance(self.ln2(x), state.channel_shift, flags, None)
+        return x + update.astype(x.dtype), BlockState(*after, shift), v_first
