@@ -7,6 +7,7 @@ from pathlib import Path
 # An allocation per buffer is returned at once, and shows compute-sanitizer where the buffer ends.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")
+os.environ["HF_HUB_OFFLINE"] = "1"
 
 import jax
 import pytest

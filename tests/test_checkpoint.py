@@ -1,9 +1,12 @@
 """Loading and saving: files written by PyTorch, damaged files and files that try to run code."""
 
+import argparse
 import collections
 import errno
+import math
 import os
 import pickle
+import subprocess
 import sys
 import types
 import zipfile
@@ -13,10 +16,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
+from flax import nnx
 
 from jax_rwkv import checkpoint
-from jax_rwkv.checkpoint import _files
-from jax_rwkv.models import Config
+from jax_rwkv.checkpoint import _files, _official, _tensors
+from jax_rwkv.models import RWKV, Config
 
 SUFFIXES = [".pth", ".safetensors"]
 
@@ -56,7 +60,7 @@ def torch_file(tmp_path, monkeypatch):
     utils = types.SimpleNamespace(_rebuild_tensor_v2=rebuild)
     monkeypatch.setitem(sys.modules, "torch._utils", utils)
 
-    def write(views, storage):
+    def write(views, storage, wrap=lambda weights: weights):
         class Pickler(pickle.Pickler):
             def persistent_id(self, value):
                 return ("storage", storage_type, "0", "cuda:0", 24) if value is storage else None
@@ -65,7 +69,7 @@ def torch_file(tmp_path, monkeypatch):
         content = {k: Call(rebuild, storage, *view, False, hooks) for k, view in views.items()}
         with zipfile.ZipFile(tmp_path / "views.pth", "w") as archive:
             with archive.open("model/data.pkl", "w") as file:
-                Pickler(file, protocol=2).dump(content)
+                Pickler(file, protocol=2).dump(wrap(content))
             archive.writestr("model/data/0", storage.tobytes())
         return tmp_path / "views.pth"
 
@@ -78,6 +82,15 @@ class Call:
 
     def __reduce__(self):
         return self.call
+
+
+def end_to_end(shapes):
+    """Views that tile one storage, as DeepSpeed's flat buffer does, and that storage's size."""
+    views, size = {}, 0
+    for name, shape in shapes.items():
+        views[name] = size, shape, tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
+        size += math.prod(shape)
+    return views, size
 
 
 def zip_pickle(data, path):
@@ -158,7 +171,7 @@ def test_bad_paths(original, tmp_path):
         checkpoint.save(model, tmp_path / "absent" / "model.pth")
     with pytest.raises(FileNotFoundError, match="there is no such file"):
         checkpoint.load(tmp_path / "absent.pth")
-    with pytest.raises(IsADirectoryError, match="it is a folder"):
+    with pytest.raises(ValueError, match=r"it holds no \.pth or \.safetensors file"):
         checkpoint.load(tmp_path)
 
 
@@ -173,6 +186,67 @@ def test_views_of_a_shared_storage(torch_file):
     np.testing.assert_array_equal(tensors["sliced"], storage.reshape(4, 6)[1:, 1:5:2])
     np.testing.assert_array_equal(tensors["flipped"], storage.reshape(4, 6).T)
     np.testing.assert_array_equal(tensors["wide"], [23, 23])
+
+
+@pytest.mark.parametrize(
+    ("key", "prefix"),
+    [("state_dict", "_forward_module."), ("module", "module."), ("model", "model._orig_mod.")],
+)
+def test_files_as_trainers_save_them(original, torch_file, tmp_path, key, prefix):
+    tensors = tensors_of(original)
+    views, _ = end_to_end({prefix + name: tensor.shape for name, tensor in tensors.items()})
+    storage = np.concatenate([np.float32(tensor).ravel() for tensor in tensors.values()])
+    extras = {
+        "epoch": 3,
+        "hyper_parameters": argparse.Namespace(rate=np.float64(0.1), folder=tmp_path),
+        "callbacks": [collections.deque([1]), Call(os.mkdir, str(tmp_path / "witness"))],
+    }
+    loaded = checkpoint.load(torch_file(views, storage, lambda weights: {**extras, key: weights}))
+    jax.tree.map(np.testing.assert_array_equal, loaded, checkpoint.load(original))
+    assert not (tmp_path / "witness").exists()
+
+
+PEAK_MEMORY = r"""
+import re, sys, jax
+from jax_rwkv import checkpoint
+
+def resident(field):
+    return 1024 * int(re.search(field + r":\s+(\d+)", open("/proc/self/status").read())[1])
+
+checkpoint.load(sys.argv[1])  # What JAX and Flax need once is no part of a model.
+before = resident("VmRSS")
+size = sum(x.nbytes for x in jax.tree.leaves(checkpoint.load(sys.argv[2])))
+print((resident("VmHWM") - before) / size)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_loading_takes_little_more_memory_than_the_model(original, torch_file, tmp_path):
+    """The hardest case: files twice the model's size, mostly two tensors, in one storage."""
+    config = Config(version=7, vocab_size=65536, num_layers=2, width=512)
+    abstract = nnx.eval_shape(lambda: RWKV(config, rngs=nnx.Rngs(0)))
+    shapes = {name: tensor.shape for name, tensor in _official.export(abstract).items()}
+    views, size = end_to_end(shapes)
+    paths = torch_file(views, np.ones(size, np.float32)), tmp_path / "large.safetensors"
+    safetensors.numpy.save_file({k: np.ones(v, np.float32) for k, v in shapes.items()}, paths[1])
+    for path in paths:
+        result = subprocess.run(
+            [sys.executable, "-c", PEAK_MEMORY, original, path],
+            env=os.environ | {"JAX_PLATFORMS": "cpu"},
+            capture_output=True,
+            text=True,
+        )
+        path.unlink()
+        assert result.returncode == 0, result.stderr
+        assert 0.9 < float(result.stdout) < 1.5
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_matrices_are_read_in_bands(original, tmp_path, monkeypatch, suffix):
+    whole = checkpoint.load(original)
+    checkpoint.save(whole, tmp_path / f"copy{suffix}")
+    monkeypatch.setattr(_tensors, "BAND_ELEMENTS", 70 * 64)
+    jax.tree.map(np.testing.assert_array_equal, checkpoint.load(tmp_path), whole)
 
 
 @pytest.mark.parametrize(
@@ -246,10 +320,11 @@ def test_a_flipped_bit_is_noticed(original, tmp_path):
         checkpoint.load(tmp_path / "model.pth")
 
 
-def test_a_file_saved_without_checksums_loads(original, tmp_path):
+@pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+def test_a_file_saved_without_checksums_loads(original, tmp_path, compression):
     with zipfile.ZipFile(original) as source, zipfile.ZipFile(tmp_path / "a.pth", "w") as copy:
         for name in source.namelist():
-            copy.writestr(name, source.read(name))
+            copy.writestr(name, source.read(name), compression)
             copy.getinfo(name).CRC = 0
     jax.tree.map(
         np.testing.assert_array_equal, tensors_of(tmp_path / "a.pth"), tensors_of(original)

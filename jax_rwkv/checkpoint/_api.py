@@ -1,16 +1,35 @@
 """`load` and `save`."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jax_rwkv.checkpoint import _architecture, _files, _official
-from jax_rwkv.checkpoint._tensors import BadCheckpointError
-from jax_rwkv.models import RWKV
+from jax_rwkv.checkpoint import _architecture, _files, _layouts, _official, _sources
+from jax_rwkv.checkpoint._tensors import BadCheckpointError, Tensors
+from jax_rwkv.models import RWKV, Config
 from jax_rwkv.ops._dispatch import Implementation
+
+
+@contextlib.contextmanager
+def _opened(source: str | os.PathLike[str], **options: Any) -> Iterator[tuple[RWKV, Tensors]]:
+    """Gives an abstract model, and the tensors for it under their official names."""
+    try:
+        located = _sources.locate(source)
+        if settings := located.companion("config.json"):
+            _layouts.check_settings(settings)
+        paths = located.weights()
+        with _files.read_shards(paths, name_files=paths[0].name != Path(source).name) as stored:
+            tensors = _layouts.to_official(stored)
+            config = _architecture.infer_config(tensors)
+            yield nnx.eval_shape(lambda: RWKV(config, **options, rngs=nnx.Rngs(0))), tensors
+    except BadCheckpointError as error:
+        raise ValueError(f"Cannot load {source}: {error}") from error.__cause__
 
 
 def load(
@@ -20,41 +39,33 @@ def load(
     param_dtype: DTypeLike | None = None,
     implementation: Implementation | None = None,
 ) -> RWKV:
-    """Loads an official checkpoint, inferring every size from its tensors.
+    """Loads a checkpoint, inferring the version and every size from its tensors.
 
-    No code in the file is ever run: a pickle that names anything but tensors is refused.
+    No code in the file is ever run: of a pickle, only the tensors are built.
 
     Args:
-      source: a .pth or .safetensors file.
+      source: a .pth or .safetensors file, a folder, or a Hugging Face id: "owner/name" or
+        "owner/name/file.pth". The layout may be the official one, transformers' or fla's.
       dtype: what the model computes in.
       param_dtype: what the parameters are converted to; by default `dtype`.
-      implementation: passed to the WKV op.
+      implementation: passed to the ops.
 
     Raises:
-      OSError: the file cannot be opened.
+      OSError: the file cannot be opened or fetched.
       ValueError: its content is damaged, unsafe or not a supported model.
     """
-    path = Path(source).expanduser()
-    if not path.exists():
-        raise FileNotFoundError(f"Cannot load {path}: there is no such file.")
-    if path.is_dir():
-        raise IsADirectoryError(f"Cannot load {path}: it is a folder. Name a file inside it.")
-    try:
-        with _files.read(path) as tensors:
-            config = _architecture.infer_config(tensors)
-            model: RWKV = nnx.eval_shape(
-                lambda: RWKV(
-                    config,
-                    dtype=dtype,
-                    param_dtype=dtype if param_dtype is None else param_dtype,
-                    implementation=implementation,
-                    rngs=nnx.Rngs(0),
-                )
-            )
-            _official.fill(model, tensors)
-    except BadCheckpointError as error:
-        raise ValueError(f"Cannot load {path}: {error}") from error.__cause__
+    param_dtype = dtype if param_dtype is None else param_dtype
+    options = {"dtype": dtype, "param_dtype": param_dtype, "implementation": implementation}
+    with _opened(source, **options) as (model, tensors):
+        _official.fill(model, tensors)
     return model
+
+
+def convert(source: str | os.PathLike[str], path: Path, dtype: DTypeLike | None) -> Config:
+    """Writes `source` in the official layout. Without `dtype`, each tensor keeps its own."""
+    with _opened(source) as (model, tensors):
+        _files.write(_official.restate(model, tensors, dtype), path)
+    return model.config
 
 
 def save(model: RWKV, path: str | os.PathLike[str]) -> None:

@@ -1,13 +1,15 @@
 """Recognising a file's format, and writing a file whole or not at all."""
 
+import contextlib
 import os
 import secrets
 import stat
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 
 from jax_rwkv.checkpoint import _pth, _safetensors
-from jax_rwkv.checkpoint._tensors import BadCheckpointError, Tensors
+from jax_rwkv.checkpoint._tensors import BadCheckpointError, LazyTensor, Tensors, some
 
 WRITERS = {".pth": _pth.write, ".safetensors": _safetensors.write}
 WRONG_FILES = {
@@ -32,6 +34,22 @@ def read(path: Path) -> AbstractContextManager[Tensors]:
         if start.lstrip().startswith(signature):
             raise BadCheckpointError(problem)
     raise BadCheckpointError(f"it is neither .pth nor .safetensors; it starts with {start[:16]!r}.")
+
+
+@contextlib.contextmanager
+def read_shards(paths: Sequence[Path], name_files: bool) -> Iterator[Tensors]:
+    tensors: dict[str, LazyTensor] = {}
+    with contextlib.ExitStack() as stack:
+        for path in paths:
+            try:
+                shard = stack.enter_context(read(path))
+                if twice := shard.keys() & tensors.keys():
+                    raise BadCheckpointError(f"it holds {some(twice)}, as another shard does.")
+            except BadCheckpointError as error:
+                where = f"{path.name}: " if name_files else ""
+                raise BadCheckpointError(f"{where}{error}") from error.__cause__
+            tensors |= shard
+        yield tensors
 
 
 def check_destination(path: Path) -> None:

@@ -4,12 +4,14 @@ import collections
 import contextlib
 import functools
 import io
+import mmap
 import pickle
 import struct
 import zipfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -29,6 +31,11 @@ STORAGE_DTYPES = {
     "BoolStorage": "bool",
 }
 STORAGE_ALIGNMENT = 64  # As PyTorch's, for readers that map the file.
+LOCAL_HEADER = struct.Struct(
+    "<26xHH"
+)  # A record's; it ends in the sizes of two fields that follow.
+# Where Lightning, DeepSpeed and hand-written loops put the weights, beside the optimiser's state.
+WRAPPER_KEYS = ("state_dict", "model_state_dict", "module", "model")
 
 
 # Tuples, because a pickle can rewrite the attributes of any mutable object it is handed.
@@ -44,8 +51,16 @@ class _View(NamedTuple):
     strides: tuple[int, ...]
 
 
+def _inert_class() -> type:
+    """Stands in for a trainer's own class or function: it takes anything, and does nothing."""
+    idle = ("__init__", "__call__", "__setstate__", "__setitem__", "append", "extend", "add")
+    return type("Inert", (), dict.fromkeys(idle, lambda *_, **__: None))
+
+
 class _TensorUnpickler(pickle.Unpickler):
     """Imports nothing: the few names that describe tensors stand for the methods below."""
+
+    first_unknown: str | None = None
 
     def find_class(self, module: str, name: str) -> Any:
         match module, name:
@@ -57,16 +72,28 @@ class _TensorUnpickler(pickle.Unpickler):
                 return self._parameter
             case "torch", _ if name in STORAGE_DTYPES:
                 return STORAGE_DTYPES[name]
-        raise BadCheckpointError(
-            f"its pickle names {module}.{name}, which is refused: only plain tensors are loaded, "
-            "and no code is run. Save the weights alone, with torch.save(model.state_dict(), path)."
-        )
+        self.first_unknown = self.first_unknown or f"{module}.{name}"
+        return _inert_class()
 
-    def persistent_load(self, pid: Any) -> _Storage:
+    def persistent_load(self, pid: Any) -> _Storage | None:
         match pid:
             case ("storage", str(dtype), str(key), _, _) if dtype in STORAGE_DTYPES.values():
                 return _Storage(key, dtype)
-        raise BadCheckpointError("its pickle refers to something that is not a tensor's storage.")
+        return None  # Harmless unless one of the weights is a view of it.
+
+    def views(self) -> dict[str, _View]:
+        try:
+            return _weights_in(self.load())
+        except Exception as error:  # A damaged pickle can raise nearly anything.
+            if self.first_unknown:
+                raise BadCheckpointError(
+                    f"its pickle names {self.first_unknown}, which is refused: only plain tensors "
+                    "are loaded, and no code is run. Save the weights alone, with "
+                    "torch.save(model.state_dict(), path)."
+                ) from error
+            if isinstance(error, BadCheckpointError):
+                raise
+            raise BadCheckpointError(f"its pickle is damaged ({error!r}).") from error
 
     def _view(self, storage: Any, offset: Any, shape: Any, strides: Any, *extras: Any) -> _View:
         shape, strides = tuple(shape), tuple(strides)
@@ -84,52 +111,79 @@ class _TensorUnpickler(pickle.Unpickler):
         return tensor
 
 
+def _weights_in(content: Any) -> dict[str, _View]:
+    if not isinstance(content, dict):
+        raise BadCheckpointError("it does not hold a dictionary of named tensors.")
+    for key in WRAPPER_KEYS:
+        if isinstance(inner := content.get(key), dict):
+            return _weights_in(inner)
+    for name, view in content.items():
+        if not isinstance(name, str) or not isinstance(view, _View):
+            raise BadCheckpointError(
+                f"its entry {name!r} is not a tensor. It must hold a state_dict, alone or under "
+                f"one of the keys {', '.join(WRAPPER_KEYS)}."
+            )
+    return content
+
+
 class _Archive:
-    def __init__(self, archive: zipfile.ZipFile) -> None:
-        self._archive = archive
+    def __init__(self, archive: zipfile.ZipFile, file: BinaryIO) -> None:
+        self._archive, self._file = archive, file
         pickles = [name for name in archive.namelist() if name.partition("/")[2] == "data.pkl"]
         if len(pickles) != 1:
             raise BadCheckpointError("it is a zip archive, but not one that torch.save wrote.")
         self._folder = pickles[0].removesuffix("data.pkl")
-        # Views of one storage usually follow each other.
+        self._verify = functools.cache(self._read_through)
+        # Parts of one storage usually follow each other.
         self._read_record = functools.lru_cache(maxsize=1)(self._read_uncached)
 
     def tensors(self) -> Tensors:
         has_byte_order = self._folder + "byteorder" in self._archive.namelist()
         if has_byte_order and self._read_record("byteorder") != b"little":
             raise BadCheckpointError("it was saved on a big-endian machine, which is unsupported.")
-        try:
-            content = _TensorUnpickler(io.BytesIO(self._read_record("data.pkl"))).load()
-        except BadCheckpointError:
-            raise
-        except Exception as error:  # A damaged pickle can raise nearly anything.
-            raise BadCheckpointError(f"its pickle is damaged ({error!r}).") from error
-        if not isinstance(content, dict):
-            raise BadCheckpointError("it does not hold a dictionary of named tensors.")
-        for name, view in content.items():
-            if not isinstance(name, str) or not isinstance(view, _View):
-                raise BadCheckpointError(
-                    f"its entry {name!r} is not a tensor. It must hold a plain state_dict."
-                )
+        views = _TensorUnpickler(io.BytesIO(self._read_record("data.pkl"))).views()
         return {
             name: LazyTensor(view.shape, functools.partial(self._read_view, name, view))
-            for name, view in content.items()
+            for name, view in views.items()
         }
 
-    def _read_uncached(self, record: str) -> bytes:
+    def _info(self, record: str) -> zipfile.ZipInfo:
         try:
             info: Any = self._archive.getinfo(self._folder + record)
-            # PyTorch can be told to write no checksums. It then writes 0, which is not verified.
-            info.CRC = info.CRC or None
-            return self._archive.read(info)
         except KeyError:
             raise BadCheckpointError(f"it is damaged: the record {record} is missing.") from None
-        except (zipfile.BadZipFile, EOFError) as error:
+        # PyTorch can be told to write no checksums. It then writes 0, which is not verified.
+        info.CRC = info.CRC or None
+        return cast(zipfile.ZipInfo, info)
+
+    def _pieces(self, record: str) -> Iterator[bytes]:
+        try:
+            with self._archive.open(self._info(record)) as stream:
+                yield from iter(functools.partial(stream.read, 2**20), b"")
+        except (zipfile.BadZipFile, zlib.error, EOFError) as error:
             raise BadCheckpointError(f"it is damaged ({error}).") from error
 
-    def _read_view(self, name: str, view: _View) -> np.ndarray:
+    def _read_uncached(self, record: str) -> bytes:
+        return b"".join(self._pieces(record))
+
+    def _read_through(self, record: str) -> int:
+        """Has zipfile check the record, and returns its size."""
+        return sum(map(len, self._pieces(record)))
+
+    def _map_record(self, record: str) -> bytes | memoryview:
+        """One storage may hold the whole model. Mapped, only the part in use takes up memory."""
+        info = self._info(record)
+        if info.compress_type != zipfile.ZIP_STORED:
+            return self._read_record(record)
+        size = self._verify(record)
+        mapped = memoryview(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ))
+        fields = LOCAL_HEADER.unpack_from(mapped, info.header_offset)
+        start = info.header_offset + LOCAL_HEADER.size + sum(fields)
+        return mapped[start : start + size]
+
+    def _read_view(self, name: str, view: _View, rows: slice) -> np.ndarray:
         dtype = jnp.dtype(view.storage.dtype)
-        storage = self._read_record(f"data/{view.storage.key}")
+        storage = self._map_record(f"data/{view.storage.key}")
         available = len(storage) // dtype.itemsize
         last = view.offset + sum((n - 1) * s for n, s in zip(view.shape, view.strides, strict=True))
         if last >= available:
@@ -139,19 +193,21 @@ class _Archive:
         # An axis of size 1 may carry any stride.
         axes = zip(view.shape, view.strides, strict=True)
         strides = [stride * dtype.itemsize if size > 1 else 0 for size, stride in axes]
-        return np.ndarray(view.shape, dtype, storage, view.offset * dtype.itemsize, strides)
+        whole = np.ndarray(view.shape, dtype, storage, view.offset * dtype.itemsize, strides)
+        return np.array(whole[rows] if view.shape else whole)  # A copy, so that the map closes.
 
 
 @contextlib.contextmanager
 def read(path: Path) -> Iterator[Tensors]:
-    try:
-        archive = zipfile.ZipFile(path)
-    except zipfile.BadZipFile as error:
-        raise BadCheckpointError(
-            "it is truncated or damaged: the index at its end is unreadable. Download it again."
-        ) from error
-    with archive:
-        yield _Archive(archive).tensors()
+    with path.open("rb") as file:
+        try:
+            archive = zipfile.ZipFile(file)
+        except zipfile.BadZipFile as error:
+            raise BadCheckpointError(
+                "it is truncated or damaged: the index at its end is unreadable. Download it again."
+            ) from error
+        with archive:
+            yield _Archive(archive, file).tensors()
 
 
 def _encode(value: str | int | bytes | tuple[Any, ...]) -> bytes:

@@ -15,29 +15,33 @@ from jax_rwkv.checkpoint._tensors import BadCheckpointError, LazyTensor, Tensors
 FLOAT_CODES = ("BF16", "F16", "F32", "F64")
 
 
-def _read_tensor(file: Any, name: str) -> np.ndarray:
-    code = file.get_slice(name).get_dtype()
-    if code not in FLOAT_CODES:
-        raise BadCheckpointError(f"{name} must be one of {', '.join(FLOAT_CODES)}; got {code}.")
-    return np.asarray(file.get_tensor(name))
-
-
-@contextlib.contextmanager
-def read(path: Path) -> Iterator[Tensors]:
+def _open(path: Path) -> Any:
     try:
-        opened: Any = safetensors.safe_open(path, framework="numpy")
+        return safetensors.safe_open(path, framework="numpy")
     except safetensors.SafetensorError as error:
         raise BadCheckpointError(
             f"it is truncated or damaged ({error}). Download it again."
         ) from error
-    with opened as file:
+
+
+def _read_rows(path: Path, name: str, rows: slice) -> np.ndarray:
+    # An open file is mapped, and all that was read from it stays resident until it is closed.
+    with _open(path) as file:
+        tensor = file.get_slice(name)
+        if (code := tensor.get_dtype()) not in FLOAT_CODES:
+            raise BadCheckpointError(f"{name} must be one of {', '.join(FLOAT_CODES)}; got {code}.")
+        return np.asarray(file.get_tensor(name) if rows == slice(None) else tensor[rows])
+
+
+@contextlib.contextmanager
+def read(path: Path) -> Iterator[Tensors]:
+    with _open(path) as file:
         names = file.keys()
-        yield {
-            name: LazyTensor(
-                tuple(file.get_slice(name).get_shape()), functools.partial(_read_tensor, file, name)
-            )
-            for name in names
-        }
+        shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
+    yield {
+        name: LazyTensor(shape, functools.partial(_read_rows, path, name))
+        for name, shape in shapes.items()
+    }
 
 
 def write(tensors: Tensors, path: Path) -> None:

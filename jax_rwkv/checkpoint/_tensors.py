@@ -1,16 +1,28 @@
 """What the file formats and the layouts exchange."""
 
-from collections.abc import Callable, Collection, Mapping
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
+BAND_ELEMENTS = 2**20
+
 
 class LazyTensor(NamedTuple):
-    """A tensor that is fetched when needed, so that host memory holds one at a time."""
+    """A tensor that is fetched when needed, in parts, so that host memory never holds a file."""
 
     shape: tuple[int, ...]
-    read: Callable[[], np.ndarray]
+    read_rows: Callable[[slice], np.ndarray]
+
+    def read(self) -> np.ndarray:
+        return self.read_rows(slice(None))
+
+    def bands(self) -> Iterator[tuple[slice, np.ndarray]]:
+        step = max(BAND_ELEMENTS // math.prod(self.shape[1:]), 1)
+        for start in range(0, self.shape[0], step):
+            rows = slice(start, min(start + step, self.shape[0]))
+            yield rows, self.read_rows(rows)
 
 
 Tensors = Mapping[str, LazyTensor]
