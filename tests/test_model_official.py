@@ -12,6 +12,8 @@ import pytest
 from flax import nnx
 
 from jax_rwkv import checkpoint
+from jax_rwkv.checkpoint import _official
+from jax_rwkv.ops.mm8.matrix import QuantizedMatrix
 
 MODELS = ["tiny-v4", "random-v4", "tiny-v5.2", "tiny-v6", "tiny-v7", "random-v7"]
 ONE_OF_EACH_VERSION = ["random-v4", "tiny-v5.2", "tiny-v6", "random-v7"]
@@ -31,10 +33,10 @@ def error(actual, expected):
 def official(request, reference_dir):
     """Gives a model, its reference tokens and their official logits."""
 
-    def load(name="random-v7", dtype=jnp.float32):
+    def load(name="random-v7", dtype=jnp.float32, quantize=False):
         path = reference_dir / "checkpoints" / f"{name}.pth"
         expected = np.load(reference_dir / f"{name}.npz")
-        model = copy.copy(load_once(path, dtype, implementation=request.param))
+        model = copy.copy(load_once(path, dtype, quantize, implementation=request.param))
         return model, expected["tokens"], expected["logits"]
 
     return load
@@ -92,6 +94,45 @@ def test_16_bit_compute_is_within_ten_roundings(official, name, dtype, bound):
     logits, state = model(tokens[None])
     assert {x.dtype for x in jax.tree.leaves((logits, state))} == {np.dtype("float32")}
     assert error(logits[0], expected) <= bound
+
+
+def quantize_with_exact_division(weight):
+    """The official recipe in NumPy. XLA's division can put a weight on the neighbouring level."""
+    offsets, ranges = {}, {}
+    for axis in (1, 0) if weight.shape[0] > weight.shape[1] else (0, 1):
+        offsets[axis] = weight.min(axis)
+        weight = weight - np.expand_dims(offsets[axis], axis)
+    for axis in (0, 1):
+        ranges[axis] = weight.max(axis)
+        weight = weight / np.expand_dims(ranges[axis], axis)
+    values = np.clip(np.floor(256 * weight), 0, 255).astype(np.uint8)
+    return QuantizedMatrix(values, offsets[0], ranges[0] / 16, offsets[1], ranges[1] / 16)
+
+
+@pytest.mark.parametrize("name", ["tiny-v4", "random-v4"])
+def test_8_bit_rwkv4_matches_the_official_runtime(official, reference_dir, monkeypatch, name):
+    model, tokens, unquantized = official(name, quantize=True)
+    expected = np.load(reference_dir / f"{name}.npz")["logits_fp32i8"]
+    assert error(model(tokens[None])[0][0], expected) <= error(unquantized, expected) / 10
+
+    monkeypatch.setattr(_official, "quantize", quantize_with_exact_division)
+    path, implementation = reference_dir / f"checkpoints/{name}.pth", model.blocks[0].implementation
+    model = checkpoint.load(path, jnp.float32, True, implementation=implementation)
+    assert error(model(tokens[None])[0][0], expected) <= LOGITS_BOUND
+
+
+@pytest.mark.parametrize("name", ["tiny-v5.2", "tiny-v6", "random-v7"])
+def test_8_bit_models_compute_with_the_weights_they_save(official, tmp_path, name):
+    model, tokens, expected = official(name, quantize=True)
+    sizes = [x.size for x in jax.tree.leaves(model) if x.dtype == jnp.uint8]
+    assert len(sizes) == 1 + len(model.blocks) * (6 if name == "random-v7" else 8)
+    logits = model(tokens[None])[0][0]
+    assert LOGITS_BOUND < error(logits, expected) < 0.05
+
+    checkpoint.save(model, tmp_path / "dense.pth")
+    implementation = model.blocks[0].implementation
+    dense = checkpoint.load(tmp_path / "dense.pth", jnp.float32, implementation=implementation)
+    assert error(logits, dense(tokens[None])[0][0]) <= LOGITS_BOUND
 
 
 # Every document below is a prefix of the reference text, so the official logits are its answer.

@@ -35,6 +35,7 @@ def _opened(source: str | os.PathLike[str], **options: Any) -> Iterator[tuple[RW
 def load(
     source: str | os.PathLike[str],
     dtype: DTypeLike = jnp.bfloat16,
+    quantize: bool = False,
     *,
     param_dtype: DTypeLike | None = None,
     implementation: Implementation | None = None,
@@ -47,6 +48,7 @@ def load(
       source: a .pth or .safetensors file, a folder, or a Hugging Face id: "owner/name" or
         "owner/name/file.pth". The layout may be the official one, transformers' or fla's.
       dtype: what the model computes in.
+      quantize: hold the linear layers, head included, in 8 bits, and run them through `mm8`.
       param_dtype: what the parameters are converted to; by default `dtype`.
       implementation: passed to the ops.
 
@@ -57,7 +59,7 @@ def load(
     param_dtype = dtype if param_dtype is None else param_dtype
     options = {"dtype": dtype, "param_dtype": param_dtype, "implementation": implementation}
     with _opened(source, **options) as (model, tensors):
-        _official.fill(model, tensors)
+        _official.fill(model, tensors, eight_bit=quantize)
     return model
 
 
@@ -72,7 +74,8 @@ def save(model: RWKV, path: str | os.PathLike[str]) -> None:
     """Writes the parameters in their own dtype, with the official names and shapes.
 
     The suffix of `path`, .pth or .safetensors, picks the format. An existing file is replaced in
-    one step, once the new one is complete, so a failure leaves it as it was.
+    one step, once the new one is complete, so a failure leaves it as it was. An 8-bit matrix is
+    written as the values that it stands for.
     """
     if not isinstance(model, RWKV):
         raise TypeError(f"save: model must be an RWKV; got {type(model).__name__}.")

@@ -13,35 +13,58 @@ from jax.typing import DTypeLike
 
 from jax_rwkv.checkpoint._tensors import BadCheckpointError, LazyTensor, Tensors, some
 from jax_rwkv.models import RWKV
+from jax_rwkv.nn._linear import QuantizedLinear
+from jax_rwkv.ops.mm8.matrix import quantize
 
 TRANSPOSE_STRIP = 64
+LINEAR_LAYERS = nnx.Linear, QuantizedLinear
+MOVED = {"ln0": "blocks.0.ln0"}
+RENAMED = {"scale": "weight", "embedding": "weight"}
+# Other vectors are stored as [1, 1, C].
+NORM_VECTORS = ("scale", "bias")
+RWKV4_FLAT_VECTORS = ("time_decay", "time_first")
 NEVER_USED = ("blocks.0.att.v0", "blocks.0.att.v1", "blocks.0.att.v2")
 
 
 class _Slot(NamedTuple):
-    """A parameter, with its name and shape in a checkpoint."""
+    """A weight: its name and shape in a checkpoint, and its place and shape in a model."""
 
     name: str
     shape: tuple[int, ...]
-    transposed: bool
-    parameter: nnx.Variable[Any]
+    owner: nnx.Module
+    attribute: str
+    model_shape: tuple[int, ...]
+
+    @property
+    def weight(self) -> Any:
+        """A parameter, or a linear layer of any kind."""
+        return getattr(self.owner, self.attribute)
+
+    @property
+    def is_linear(self) -> bool:
+        return isinstance(self.weight, nnx.Module)
 
 
-def _slots(model: RWKV) -> Iterator[_Slot]:
-    flat_vectors = ["scale", "bias"]
-    if model.config.version == 4:
-        flat_vectors += ["time_decay", "time_first"]
-    for path, parameter in nnx.to_flat_state(nnx.state(model, nnx.Param)):
-        *owner, leaf = map(str, path)
-        shape = parameter.shape
-        if owner == ["ln0"]:
-            owner = ["blocks", "0", "ln0"]
-        if leaf == "kernel":
-            shape = shape[::-1]
-        elif len(shape) == 1 and leaf not in flat_vectors:
-            shape = (1, 1, *shape)
-        official_leaf = "weight" if leaf in ("kernel", "scale", "embedding") else leaf
-        yield _Slot(".".join([*owner, official_leaf]), shape, leaf == "kernel", parameter)
+def _slots_under(owner: nnx.Module, prefix: str, version: int) -> Iterator[_Slot]:
+    for attribute, child in sorted(vars(owner).items()):
+        name = prefix + attribute
+        if isinstance(child, LINEAR_LAYERS):
+            sizes = child.in_features, child.out_features
+            yield _Slot(f"{name}.weight", sizes[::-1], owner, attribute, sizes)
+        elif isinstance(child, nnx.List):
+            for index, item in enumerate(child):
+                yield from _slots_under(item, f"{name}.{index}.", version)
+        elif isinstance(child, nnx.Module):
+            yield from _slots_under(child, f"{MOVED.get(name, name)}.", version)
+        elif isinstance(child, nnx.Param):
+            flat = attribute in NORM_VECTORS or (version == 4 and attribute in RWKV4_FLAT_VECTORS)
+            shape = (1, 1, *child.shape) if len(child.shape) == 1 and not flat else child.shape
+            name = prefix + RENAMED.get(attribute, attribute)
+            yield _Slot(name, shape, owner, attribute, child.shape)
+
+
+def _slots(model: RWKV) -> list[_Slot]:
+    return list(_slots_under(model, "", model.config.version))
 
 
 def _transpose_into(target: np.ndarray, matrix: np.ndarray) -> None:
@@ -62,7 +85,7 @@ def _check_fit(slots: list[_Slot], tensors: Tensors, version: int) -> None:
         )
     for slot in slots:
         # Converters add or drop the leading ones of a [1, 1, C] vector.
-        own = slot.parameter.shape
+        own = slot.model_shape
         accepted = (own, (1, 1, *own)) if len(own) == 1 else (slot.shape,)
         if slot.name in tensors and (shape := tensors[slot.name].shape) not in accepted:
             raise BadCheckpointError(
@@ -84,31 +107,38 @@ def _convert(name: str, stored: np.ndarray, dtype: DTypeLike) -> np.ndarray:
 
 
 def _read_parameter(slot: _Slot, tensor: LazyTensor, dtype: DTypeLike) -> np.ndarray:
-    shape = slot.parameter.shape
+    shape = slot.model_shape
     if len(shape) != 2:
         return _convert(slot.name, tensor.read(), dtype).reshape(shape)
     array = np.empty(shape, jnp.dtype(dtype))
     for rows, band in tensor.bands():
         band = _convert(slot.name, band, dtype)
-        if slot.transposed:
+        if slot.is_linear:
             _transpose_into(array[:, rows], band)
         else:
             array[rows] = band
     return array
 
 
-def fill(model: RWKV, tensors: Tensors) -> None:
+def fill(model: RWKV, tensors: Tensors, eight_bit: bool) -> None:
     """Gives each parameter of an abstract model its value."""
-    slots = list(_slots(model))
+    slots = _slots(model)
     _check_fit(slots, tensors, model.config.version)
+    implementation = model.blocks[0].implementation
     # A tensor is held twice on its way, so the largest go while memory is emptiest.
     for slot in sorted(slots, key=lambda slot: -math.prod(slot.shape)):
-        dtype = slot.parameter.dtype
+        if eight_bit and slot.is_linear:
+            # From the file's own values: rounding them first would move some to another level.
+            matrix = quantize(_read_parameter(slot, tensors[slot.name], jnp.float32))
+            layer = QuantizedLinear(jax.block_until_ready(matrix), slot.weight, implementation)
+            setattr(slot.owner, slot.attribute, layer)
+            continue
+        parameter = slot.weight.kernel if slot.is_linear else slot.weight
         if slot.name in tensors:
-            value = jnp.asarray(_read_parameter(slot, tensors[slot.name], dtype))
+            value = jnp.asarray(_read_parameter(slot, tensors[slot.name], parameter.dtype))
         else:
-            value = jnp.zeros(slot.parameter.shape, dtype)
-        slot.parameter.set_value(jax.block_until_ready(value))
+            value = jnp.zeros(slot.model_shape, parameter.dtype)
+        parameter.set_value(jax.block_until_ready(value))
 
 
 def restate(model: RWKV, tensors: Tensors, dtype: DTypeLike | None) -> Tensors:
@@ -118,7 +148,7 @@ def restate(model: RWKV, tensors: Tensors, dtype: DTypeLike | None) -> Tensors:
         stored = tensors[slot.name].read()
         return _convert(slot.name, stored, dtype or stored.dtype).reshape(slot.shape)[rows]
 
-    slots = list(_slots(model))
+    slots = _slots(model)
     _check_fit(slots, tensors, model.config.version)
     return {
         slot.name: LazyTensor(slot.shape, functools.partial(fetch, slot))
@@ -128,11 +158,13 @@ def restate(model: RWKV, tensors: Tensors, dtype: DTypeLike | None) -> Tensors:
 
 
 def _fetch(slot: _Slot, rows: slice) -> np.ndarray:
-    array = np.asarray(slot.parameter[...])
-    if not slot.transposed:
-        return array.reshape(slot.shape)[rows]
-    result = np.empty(slot.shape, array.dtype)
-    _transpose_into(result, array)
+    weight = slot.weight
+    if not slot.is_linear:
+        return np.asarray(weight[...]).reshape(slot.shape)[rows]
+    plain = isinstance(weight, nnx.Linear)
+    matrix = np.asarray(weight.kernel[...] if plain else weight.dense().astype(weight.param_dtype))
+    result = np.empty(slot.shape, matrix.dtype)
+    _transpose_into(result, matrix)
     return result[rows]
 
 

@@ -1,0 +1,44 @@
+"""What can take the place of a model's `nnx.Linear`."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jax_rwkv.ops._dispatch import Implementation
+from jax_rwkv.ops.mm8.api import mm8
+from jax_rwkv.ops.mm8.matrix import QuantizedMatrix, dequantize
+
+
+class Quantized(nnx.Variable[jax.Array]):
+    """Part of an 8-bit matrix. It is no `nnx.Param`, so nothing trains it."""
+
+
+class QuantizedLinear(nnx.Module):
+    """Has the sizes and dtypes of `like`, and multiplies by `matrix`."""
+
+    def __init__(
+        self, matrix: QuantizedMatrix, like: nnx.Linear, implementation: Implementation | None
+    ) -> None:
+        self.values, self.mx, self.rx, self.my, self.ry = map(Quantized, matrix)
+        self.in_features, self.out_features = like.in_features, like.out_features
+        self.dtype: Any = like.dtype
+        self.param_dtype = like.param_dtype
+        self.out_dtype: Any = like.preferred_element_type
+        self.implementation = implementation
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return mm8(
+            x.astype(self.dtype),
+            self._matrix(),
+            out_dtype=self.out_dtype,
+            implementation=self.implementation,
+        )
+
+    def _matrix(self) -> QuantizedMatrix:
+        return QuantizedMatrix(*(x[...] for x in (self.values, self.mx, self.rx, self.my, self.ry)))
+
+    def dense(self) -> jax.Array:
+        """The float32 [in, out] matrix that the layer multiplies by."""
+        return dequantize(self._matrix(), jnp.float32)
