@@ -31,6 +31,7 @@ __all__ = [
 # These need the extra `nn`, which the ops do not, so they are imported on first use.
 if TYPE_CHECKING:
     from jax_rwkv import checkpoint as checkpoint
+    from jax_rwkv import generation as generation
     from jax_rwkv import models as models
     from jax_rwkv import nn as nn
     from jax_rwkv import tokenizer as tokenizer
@@ -38,6 +39,6 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        if name in ("checkpoint", "models", "nn", "tokenizer", "training"):
+        if name in ("checkpoint", "generation", "models", "nn", "tokenizer", "training"):
             return importlib.import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

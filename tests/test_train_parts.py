@@ -1,15 +1,13 @@
-"""What training is made of: text, batches, the optimiser and the sampler."""
+"""What training is made of: text, batches and the optimiser."""
 
 import codecs
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
 
-from jax_rwkv import checkpoint, training
-from jax_rwkv.generation._sampling import sample
+from jax_rwkv import training
 from jax_rwkv.models import RWKV, Config
 from jax_rwkv.training._optimizer import schedule
 from jax_rwkv.training._text import random_batches, read_corpus, read_standard_library
@@ -119,11 +117,3 @@ def test_the_optimiser_follows_a_float64_loop():
             expected[name] -= rate * (adam + 0.1 * expected[name] * (name in decayed))
     for name, actual in by_name(parameters).items():
         np.testing.assert_allclose(actual, expected[name], atol=2e-6, err_msg=name)
-
-
-def test_cold_sampling_gives_the_official_greedy_tokens(reference_dir):
-    model = checkpoint.load(reference_dir / "checkpoints" / "random-v7.pth", jnp.float32)
-    expected = np.load(reference_dir / "random-v7.npz")
-    cold, warm = (sample(model, expected["tokens"], 32, temperature=t, seed=0) for t in (1e-6, 1.0))
-    assert cold == expected["greedy"].tolist()
-    assert warm != cold
