@@ -21,9 +21,11 @@ import numpy as np
 import optax
 from flax import nnx
 
+from jax_rwkv import tokenizer
 from jax_rwkv.models import RWKV, Config
+from jax_rwkv.training._batches import Batches
 from jax_rwkv.training._optimizer import optimizer, schedule
-from jax_rwkv.training._text import BYTE_VOCAB_SIZE, random_batches, read_standard_library
+from jax_rwkv.training._text import read_standard_library, tokenize
 from jax_rwkv.training._trainer import next_token_loss, parameters_of
 
 TOLERANCE = 0.02
@@ -55,7 +57,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def build(args: argparse.Namespace, implementation: Any) -> RWKV:
-    config = Config(version=7, vocab_size=BYTE_VOCAB_SIZE, num_layers=args.layers, width=args.width)
+    config = Config(version=7, vocab_size=256, num_layers=args.layers, width=args.width)
     return RWKV(
         config,
         dtype=jnp.bfloat16,
@@ -137,10 +139,9 @@ def main() -> int:
     device = jax.devices()[0].device_kind
     log(f"{device}, jax {jax.__version__}: {args.layers} x {args.width}, bfloat16")
     recipe = optimizer(schedule(args.learning_rate, args.steps, warmup_steps=args.steps // 4))
-    source = random_batches(
-        read_standard_library().tokens, args.batch_size, args.sequence_length, args.seed
-    )
-    batches = [next(source) for _ in range(args.steps)]
+    tokens = tokenize(read_standard_library().documents, tokenizer.load("bytes"))
+    source = Batches(tokens, args.batch_size, args.sequence_length)
+    batches = [source.random(args.seed, step) for step in range(args.steps)]
 
     # XLA compiles without the interpreter lock, so everything compiles while the model is built.
     with ThreadPoolExecutor() as pool:

@@ -9,6 +9,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
+from numpy.typing import DTypeLike
+
 from jax_rwkv._extras import import_optional
 
 __all__ = ["END_OF_TEXT", "Decoder", "Tokenizer", "load"]
@@ -52,6 +55,9 @@ class Tokenizer(abc.ABC):
     @abc.abstractmethod
     def _encode(self, text: str) -> list[int]: ...
 
+    def _encode_array(self, text: str, dtype: DTypeLike) -> np.ndarray:
+        return np.array(self._encode(text), dtype)
+
     def _checked(self, ids: Iterable[int]) -> list[int]:
         checked = list(map(operator.index, ids))
         for token in checked:
@@ -82,6 +88,10 @@ class _Bytes(_ByteTable):
 
     def _encode(self, text: str) -> list[int]:
         return list(text.encode())
+
+    def _encode_array(self, text: str, dtype: DTypeLike) -> np.ndarray:
+        # A list would take eight times the text's memory.
+        return np.frombuffer(text.encode(), np.uint8).astype(dtype, copy=False)
 
 
 class _World(_ByteTable):

@@ -1,5 +1,6 @@
 """`jax-rwkv train`, as a user runs it."""
 
+import json
 import re
 import signal
 import subprocess
@@ -11,11 +12,14 @@ import jax
 import numpy as np
 import pytest
 from flax import nnx
+from test_checkpoint import tensors_of
 
 from jax_rwkv import checkpoint
+from jax_rwkv._commands import train as train_command
 from jax_rwkv.checkpoint._destination import save_somewhere
 from jax_rwkv.cli import main
 from jax_rwkv.models import RWKV, Config
+from jax_rwkv.training import _resume
 from jax_rwkv.training._trainer import Trainer
 
 SENTENCE = "the quick brown fox jumps over the lazy dog. "
@@ -43,7 +47,7 @@ def files():
 
 
 def losses(output):
-    return [float(loss) for loss in re.findall(r"loss (\S+)", output)]
+    return [float(loss) for loss in re.findall(r"loss (\d\S+)", output)]
 
 
 def tiny_model(vocab_size=256):
@@ -62,7 +66,7 @@ def test_a_model_learns_its_text_and_carries_on_from_its_file(train):
     assert Path("rwkv7.pth").read_text() == "an earlier run"
 
     Path("next.safetensors").write_text("to be replaced")
-    flags = "--from rwkv7-2.pth --steps 1 --out next.safetensors --overwrite"
+    flags = "--from rwkv7-2.pth --steps 1 --out next.safetensors --overwrite --held-out 0"
     status, output, _ = train(f"{SHORT} {flags} --dtype bfloat16 --implementation reference")
     assert status == 0
     assert losses(output)[0] < 0.3
@@ -72,9 +76,79 @@ def test_a_model_learns_its_text_and_carries_on_from_its_file(train):
     assert files() == ["next.safetensors", "rwkv7-2.pth", "rwkv7.pth", "text.txt"]
 
 
+def held_out_losses(output):
+    return [float(loss) for loss in re.findall(r"held-out loss: +(\S+)", output)]
+
+
+@pytest.fixture
+def tune(train, reference_dir, monkeypatch):
+    """Fine-tunes on short documents, without the sample, which would take a compilation more."""
+    monkeypatch.setattr(train_command, "_print_sample", lambda *_: None)
+    records = (json.dumps({"text": f"{n % 7} and {n % 5}"}) for n in range(200))
+    Path("data.jsonl").write_text("\n".join(records))
+    common = "--data data.jsonl --batch-size 4 --sequence-length 16 --dtype float32"
+    folder = reference_dir / "checkpoints"
+    return lambda name, flags: train(f"--from {folder / name}.pth {common} {flags}")
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "changed"),
+    [
+        ("random-v4", "--tune full --remat", "."),
+        ("random-v4", "--tune lora --quantize", r"(receptance|key|value|output|head)\.weight"),
+        ("random-v4", "--tune state --learning-rate 0.1", "tuned_state"),
+        ("tiny-v6", "--tune lora --lora-rank 4", r"(receptance|key|value|output|gate)\.weight"),
+        ("random-v7", "--tune state --implementation reference", "tuned_state"),
+    ],
+)
+def test_each_kind_of_tuning_lowers_the_held_out_loss(tune, reference_dir, name, flags, changed):
+    status, output, _ = tune(name, f"{flags} --steps 30 --out tuned.pth")
+    assert status == 0
+    before, after = held_out_losses(output)
+    assert after < before - 0.5
+
+    old, new = tensors_of(reference_dir / f"checkpoints/{name}.pth"), tensors_of(Path("tuned.pth"))
+    differing = {key for key in new if not np.array_equal(new[key], old.get(key))}
+    assert differing == {key for key in new if re.search(changed, key)}
+
+
+def test_a_killed_run_resumes_to_the_same_losses(tune, monkeypatch):
+    step, seen = Trainer.step, []
+
+    def step_until_killed(self, tokens):
+        if len(seen) == 6 + 5:
+            seen.append("killed")
+            raise SystemExit  # Nothing catches it, so nothing is saved.
+        seen.append(step(self, tokens))
+        return seen[-1]
+
+    monkeypatch.setattr(Trainer, "step", step_until_killed)
+    flags = "--tune lora --steps 6 --held-out 0 --checkpoint-every 2 --implementation reference"
+    assert tune("random-v4", f"{flags} --out whole.pth")[0] == 0
+    flags += " --checkpoints run --out resumed.pth"
+    with pytest.raises(SystemExit):
+        tune("random-v4", flags)
+    Path("run/step_6.orbax-checkpoint-tmp/learned").mkdir(parents=True)  # As if killed in a save.
+
+    assert "with another --seed (0, not 1)" in tune("random-v4", f"{flags} --seed 1")[2]
+    assert "another --data checksum" in tune("random-v4", f"{flags} --data text.txt")[2]
+    with monkeypatch.context() as later_release:
+        later_release.setattr(_resume, "FORMAT_VERSION", 2)
+        assert "its format version is 1" in tune("random-v4", flags)[2]
+
+    status, output, _ = tune("random-v4", flags)
+    assert status == 0
+    assert re.search("resumed: +from step 4", output)
+    assert seen[6:] == [*seen[:5], "killed", *seen[4:6]]
+    assert Path("resumed.pth").read_bytes() == Path("whole.pth").read_bytes()
+    assert sorted(path.name for path in Path("run").iterdir()) == ["step_4", "step_6"]
+
+
 def test_divergence_stops_the_run_and_keeps_finite_parameters(train):
     Path("model.pth").write_text("precious")
-    flags = "--learning-rate 1e30 --out model.pth --overwrite --implementation reference"
+    flags = (
+        "--learning-rate 1e30 --out model.pth --overwrite --implementation reference --held-out 0"
+    )
     status, _, errors = train(f"{TINY} {SHORT} {flags}")
     assert status == 1
     assert re.search("stopped at step 2: training diverged.*lower --learning-rate", errors)
@@ -91,7 +165,7 @@ def test_an_interrupted_run_saves_its_progress(train, monkeypatch, number):
 
     monkeypatch.setattr(Trainer, "step", interrupted_step)
     handler = signal.getsignal(number)
-    status, _, errors = train(TINY)
+    status, _, errors = train(f"{TINY} --held-out 0")
     assert status == 128 + number
     assert f"received {number.name}" in errors
     assert checkpoint.load("rwkv7-step1.pth").config.width == 32
@@ -107,10 +181,13 @@ def test_an_interrupted_run_saves_its_progress(train, monkeypatch, number):
         ("--out .", "it is a folder"),
         ("--data absent.txt", "absent.txt: there is no such file or folder"),
         ("--data taken.pth", "taken.pth is binary"),
-        ("--data text.txt --sequence-length 901", "has 900 bytes .* lower --sequence-length"),
+        ("--data text.txt --sequence-length 901", "has 900 tokens .* lower --sequence-length"),
         ("--width 100", "--width 100 must be a multiple of --head-size, 64"),
         ("--from text.txt", "Cannot load text.txt: it is neither"),
-        ("--from taken.pth", "a vocabulary of 300 tokens; only byte-level"),
+        ("--from taken.pth", "a vocabulary of 300 tokens, .* --tokenizer"),
+        ("--tune lora", "--tune lora needs a model to start from"),
+        ("--from taken.pth --quantize", "--quantize needs --tune lora or state"),
+        ("--from taken.pth --lora-rank 4", "--lora-rank needs --tune lora"),
         ("--from taken.pth --layers 3", "fixes the model's sizes; drop --layers"),
     ],
 )
@@ -146,7 +223,7 @@ def test_models_load_lazily_and_name_the_missing_extra():
 import runpy, sys, jax_rwkv
 assert "flax" not in sys.modules
 sys.modules["flax"] = None  # As if it were not installed.
-for name in ("models", "checkpoint", "training"):
+for name in ("nn", "models", "checkpoint", "generation", "training"):
     try:
         getattr(jax_rwkv, name)
     except ModuleNotFoundError as error:
@@ -155,5 +232,5 @@ runpy.run_module("jax_rwkv", run_name="__main__")
 """
     result = subprocess.run([sys.executable, "-c", script, "train"], capture_output=True, text=True)
     assert result.returncode == 1
-    assert result.stderr.count("need flax. Install the extra `nn`") == 4, result.stderr
+    assert result.stderr.count("need flax. Install the extra `nn`") == 6, result.stderr
     assert "Traceback" not in result.stderr

@@ -1,6 +1,7 @@
 """`load` and `save`."""
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +17,15 @@ from jax_rwkv.models import RWKV, Config
 from jax_rwkv.ops._dispatch import Implementation
 
 
+def _abstract_model(config: Config, options: dict[str, Any]) -> RWKV:
+    # Blocks differ only in their initial values, so tracing one of them is enough.
+    shallow = dataclasses.replace(config, num_layers=1)
+    model: RWKV = nnx.eval_shape(lambda: RWKV(shallow, **options, rngs=nnx.Rngs(0)))
+    model.config = config
+    model.blocks = nnx.List(nnx.clone(model.blocks[0]) for _ in range(config.num_layers))
+    return model
+
+
 @contextlib.contextmanager
 def _opened(source: str | os.PathLike[str], **options: Any) -> Iterator[tuple[RWKV, Tensors]]:
     """Gives an abstract model, and the tensors for it under their official names."""
@@ -27,7 +37,11 @@ def _opened(source: str | os.PathLike[str], **options: Any) -> Iterator[tuple[RW
         with _files.read_shards(paths, name_files=paths[0].name != Path(source).name) as stored:
             tensors = _layouts.to_official(stored)
             config = _architecture.infer_config(tensors)
-            yield nnx.eval_shape(lambda: RWKV(config, **options, rngs=nnx.Rngs(0))), tensors
+            model = _abstract_model(config, options)
+            if f"blocks.0.att.{model.blocks[0].att._tuned_state_name}" in tensors:
+                for block in model.blocks:
+                    block.att._add_tuned_state()
+            yield model, tensors
     except BadCheckpointError as error:
         raise ValueError(f"Cannot load {source}: {error}") from error.__cause__
 
@@ -75,7 +89,7 @@ def save(model: RWKV, path: str | os.PathLike[str]) -> None:
 
     The suffix of `path`, .pth or .safetensors, picks the format. An existing file is replaced in
     one step, once the new one is complete, so a failure leaves it as it was. An 8-bit matrix is
-    written as the values that it stands for.
+    written as the values that it stands for, and LoRA adapters are merged into their matrices.
     """
     if not isinstance(model, RWKV):
         raise TypeError(f"save: model must be an RWKV; got {type(model).__name__}.")

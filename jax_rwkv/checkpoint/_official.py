@@ -13,11 +13,12 @@ from jax.typing import DTypeLike
 
 from jax_rwkv.checkpoint._tensors import BadCheckpointError, LazyTensor, Tensors, some
 from jax_rwkv.models import RWKV
-from jax_rwkv.nn._linear import QuantizedLinear
+from jax_rwkv.nn._linear import LoRALinear, QuantizedLinear
 from jax_rwkv.ops.mm8.matrix import quantize
 
 TRANSPOSE_STRIP = 64
-LINEAR_LAYERS = nnx.Linear, QuantizedLinear
+CPU_ALIGNMENT = 64
+LINEAR_LAYERS = nnx.Linear, QuantizedLinear, LoRALinear
 MOVED = {"ln0": "blocks.0.ln0"}
 RENAMED = {"scale": "weight", "embedding": "weight"}
 # Other vectors are stored as [1, 1, C].
@@ -106,11 +107,19 @@ def _convert(name: str, stored: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     )
 
 
+def _aligned_array(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
+    """Memory that JAX's CPU backend takes over as it is, without a copy."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + CPU_ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % CPU_ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
 def _read_parameter(slot: _Slot, tensor: LazyTensor, dtype: DTypeLike) -> np.ndarray:
     shape = slot.model_shape
     if len(shape) != 2:
         return _convert(slot.name, tensor.read(), dtype).reshape(shape)
-    array = np.empty(shape, jnp.dtype(dtype))
+    array = _aligned_array(shape, jnp.dtype(dtype))
     for rows, band in tensor.bands():
         band = _convert(slot.name, band, dtype)
         if slot.is_linear:
@@ -125,7 +134,7 @@ def fill(model: RWKV, tensors: Tensors, eight_bit: bool) -> None:
     slots = _slots(model)
     _check_fit(slots, tensors, model.config.version)
     implementation = model.blocks[0].implementation
-    # A tensor is held twice on its way, so the largest go while memory is emptiest.
+    # The largest go first: quantising one takes scratch space, and memory is then emptiest.
     for slot in sorted(slots, key=lambda slot: -math.prod(slot.shape)):
         if eight_bit and slot.is_linear:
             # From the file's own values: rounding them first would move some to another level.
@@ -135,7 +144,7 @@ def fill(model: RWKV, tensors: Tensors, eight_bit: bool) -> None:
             continue
         parameter = slot.weight.kernel if slot.is_linear else slot.weight
         if slot.name in tensors:
-            value = jnp.asarray(_read_parameter(slot, tensors[slot.name], parameter.dtype))
+            value = jax.device_put(_read_parameter(slot, tensors[slot.name], parameter.dtype))
         else:
             value = jnp.zeros(slot.model_shape, parameter.dtype)
         parameter.set_value(jax.block_until_ready(value))

@@ -45,7 +45,7 @@ class Session:
             raise ValueError(f"Session: seed must be in 0..2^32-1; got {seed}.")
         self._leaves, self._structure = jax.tree.flatten(model)
         self._vocab_size = model.config.vocab_size
-        self._default_start = model.empty_state(1)
+        self._default_start = model.initial_state(1)
         self._start = self._default_start if state is None else state
         self._seed = seed
         self._prefill_size = checked_size("Session", "prefill_size", prefill_size)

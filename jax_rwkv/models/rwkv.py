@@ -91,8 +91,17 @@ class RWKV(nnx.Module):
         self.head = numerics.linear(width, vocab_size, orthogonal(head_gain), rngs, jnp.float32)
 
     def empty_state(self, batch_size: int) -> State:
-        """The state that `state=None` stands for, as arrays: for a loop's carry, or to donate."""
+        """The state that knows nothing, which a reset brings back."""
         return tuple(block.empty_state(batch_size) for block in self.blocks)
+
+    def initial_state(self, batch_size: int) -> State:
+        """What `state=None` stands for, as arrays: for a loop's carry, or to donate.
+
+        It is the empty state, unless the model has a tuned one.
+        """
+        start = tuple(block._initial_state() for block in self.blocks)
+        rows: State = jax.tree.map(lambda x: jnp.broadcast_to(x, (batch_size, *x.shape[1:])), start)
+        return rows
 
     def __call__(
         self,
@@ -126,8 +135,8 @@ class RWKV(nnx.Module):
     ) -> tuple[jax.Array, State]:
         """As a call, but gives the float32 [B, T, width] that `head` turns into logits."""
         tokens, flags = check_tokens(tokens, mask, reset, self.config.vocab_size)
-        start = self.empty_state(1)
-        state = check_state(start if state is None else state, start, tokens)
+        like = [self.blocks[0].empty_state(1)] * len(self.blocks)
+        state = check_state(self.initial_state(1) if state is None else state, like, tokens)
 
         x = self.ln0(zero_padding(self._embed(tokens), flags.mask))
         # For a single token, copying the parameters would cost more than using them.

@@ -60,6 +60,8 @@ class CurrentShareChannelMix(GatedChannelMix):
 class GatedTimeMix(_layers.TimeMix):
     """RWKV-5's and RWKV-6's time mix, but for the token shift and the decay."""
 
+    _tuned_state_name = "time_state"
+
     def _create(self, plan: Blueprint) -> None:
         width, numerics = self.width, self.numerics
         self.head_size = plan.sizes["head_size"]
@@ -71,6 +73,9 @@ class GatedTimeMix(_layers.TimeMix):
         )
         self.output = numerics.linear(width, width, zeros, plan.rngs)
         self.ln_x = HeadNorm(width, numerics, plan.head_norm_scale)
+
+    def _wkv_from(self, tuned: jax.Array) -> jax.Array:
+        return tuned.mT  # The official time_state is indexed [value, key].
 
     def _project(self, xr: jax.Array, xk: jax.Array, xv: jax.Array) -> tuple[jax.Array, ...]:
         return tuple(map(self._split_heads, (self.receptance(xr), self.key(xk), self.value(xv))))

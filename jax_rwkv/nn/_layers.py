@@ -18,6 +18,10 @@ from jax_rwkv.ops._dispatch import Implementation
 StateT = TypeVar("StateT")
 
 
+class TunedState(nnx.Param[jax.Array]):
+    """A learned WKV state to start from. It is float32, as every state is."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Blueprint:
     """What a layer's parameters are made from. Their initial values depend on its depth."""
@@ -112,6 +116,10 @@ class Layer(nnx.Module, Generic[StateT]):
         """The state before any token, as arrays."""
         raise NotImplementedError
 
+    def _initial_state(self) -> StateT:
+        """What `state=None` stands for, with batch 1."""
+        return self.empty_state(1)
+
     @property
     def _name(self) -> str:
         return f"rwkv{self.version}.{type(self).__name__}"
@@ -134,13 +142,13 @@ class Layer(nnx.Module, Generic[StateT]):
             raise TypeError(f"{name}: x must be floating-point; got {x.dtype}.")
         if x.ndim != 3 or x.shape[2] != self.width:
             raise ValueError(f"{name}: x must be [B, T, {self.width}]; got {x.shape}.")
-        x, empty = jnp.asarray(x), self.empty_state(1)
+        x, start = jnp.asarray(x), self._initial_state()
         flags = Flags.for_rows(
             _inputs.check_flags(name, "mask", mask, x.shape[:2]),
             _inputs.check_flags(name, "reset", reset, x.shape[:2]),
             x,
         )
-        state = _inputs.check_state(name, "state", empty if state is None else state, empty, x)
+        state = _inputs.check_state(name, "state", start if state is None else state, start, x)
         return zero_padding(x, flags.mask), state, flags
 
     def _shift(
@@ -156,6 +164,7 @@ class Layer(nnx.Module, Generic[StateT]):
 
 class TimeMix(Layer[TimeMixState]):
     _official_sizes = _sizes.time_mix_sizes
+    _tuned_state_name: ClassVar[str] = "tuned_state"
     head_size: int
 
     def empty_state(self, batch_size: int) -> TimeMixState:
@@ -164,6 +173,26 @@ class TimeMix(Layer[TimeMixState]):
     def _empty_wkv(self, batch_size: int) -> jax.Array:
         size = self.head_size
         return jnp.zeros((batch_size, self.width // size, size, size), jnp.float32)
+
+    @property
+    def _tuned_state(self) -> TunedState | None:
+        return getattr(self, self._tuned_state_name, None)
+
+    def _add_tuned_state(self) -> None:
+        if self._tuned_state is None:
+            setattr(self, self._tuned_state_name, TunedState(self._untuned()))
+
+    def _untuned(self) -> jax.Array:
+        """The value that a tuned state starts from."""
+        return self._empty_wkv(1)[0]
+
+    def _wkv_from(self, tuned: jax.Array) -> jax.Array:
+        return tuned
+
+    def _initial_state(self) -> TimeMixState:
+        if (tuned := self._tuned_state) is None:
+            return self.empty_state(1)
+        return TimeMixState(self._empty_shift(1), self._wkv_from(tuned[...])[None])
 
     def _advance(
         self, x: jax.Array, state: TimeMixState, flags: Flags, v_first: jax.Array | None
@@ -250,6 +279,9 @@ class Block(Layer[BlockState]):
 
     def empty_state(self, batch_size: int) -> BlockState:
         return BlockState(*self.att.empty_state(batch_size), self.ffn.empty_state(batch_size))
+
+    def _initial_state(self) -> BlockState:
+        return BlockState(*self.att._initial_state(), self.ffn._initial_state())
 
     def _advance(
         self, x: jax.Array, state: BlockState, flags: Flags, v_first: jax.Array | None

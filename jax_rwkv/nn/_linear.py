@@ -1,11 +1,13 @@
 """What can take the place of a model's `nnx.Linear`."""
 
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 
+from jax_rwkv.nn.common import Numerics
 from jax_rwkv.ops._dispatch import Implementation
 from jax_rwkv.ops.mm8.api import mm8
 from jax_rwkv.ops.mm8.matrix import QuantizedMatrix, dequantize
@@ -42,3 +44,28 @@ class QuantizedLinear(nnx.Module):
     def dense(self) -> jax.Array:
         """The float32 [in, out] matrix that the layer multiplies by."""
         return dequantize(self._matrix(), jnp.float32)
+
+
+class LoRALinear(nnx.Module):
+    """`base`, plus a low-rank product whose factors are float32."""
+
+    def __init__(self, base: nnx.Linear | QuantizedLinear, rank: int, rngs: nnx.Rngs) -> None:
+        self.base = base
+        self.in_features, self.out_features = base.in_features, base.out_features
+        self.param_dtype = base.param_dtype
+        self.numerics = Numerics(jnp.dtype(cast(DTypeLike, base.dtype)), jnp.dtype(jnp.float32))
+        down = jax.nn.initializers.lecun_normal()(
+            rngs.params(), (self.in_features, rank), jnp.float32
+        )
+        self.lora_a = nnx.LoRAParam(down)
+        self.lora_b = nnx.LoRAParam(jnp.zeros((rank, self.out_features), jnp.float32))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        matmul = self.numerics.matmul
+        return self.base(x) + matmul(matmul(x, self.lora_a), self.lora_b)
+
+    def dense(self) -> jax.Array:
+        """The float32 [in, out] matrix that the layer multiplies by."""
+        base = self.base.kernel[...] if isinstance(self.base, nnx.Linear) else self.base.dense()
+        change = jnp.matmul(self.lora_a[...], self.lora_b[...], precision=jax.lax.Precision.HIGHEST)
+        return base.astype(jnp.float32) + change

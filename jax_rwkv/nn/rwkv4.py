@@ -38,6 +38,14 @@ class TimeMix(_layers.TimeMix):
     def _empty_wkv(self, batch_size: int) -> jax.Array:
         return jnp.broadcast_to(EMPTY_STATE[:, None], (batch_size, 3, self.width))
 
+    def _untuned(self) -> jax.Array:
+        # A value and the logarithm of its weight. The empty state's weight, 0, has no gradient.
+        return jnp.zeros((2, self.width), jnp.float32)
+
+    def _wkv_from(self, tuned: jax.Array) -> jax.Array:
+        value, log_weight = tuned
+        return jnp.stack([value, jnp.ones_like(value), log_weight])
+
     def _mix(
         self, x: jax.Array, previous: jax.Array, state: jax.Array, flags: Flags, v_first: Any
     ) -> tuple[jax.Array, jax.Array, None]:

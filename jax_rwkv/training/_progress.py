@@ -9,8 +9,8 @@ SECONDS_BETWEEN_LINES = 5.0
 class Progress:
     """Prints the first and last steps, and between them the mean loss every few seconds."""
 
-    def __init__(self, steps: int, tokens_per_step: int) -> None:
-        self._steps = steps
+    def __init__(self, steps: int, tokens_per_step: int, first_step: int) -> None:
+        self._first_step, self._steps = first_step, steps
         self._tokens_per_step = tokens_per_step
         self._losses: list[float] = []
         self._since = time.perf_counter()
@@ -19,9 +19,9 @@ class Progress:
         self._losses.append(loss)
         now = time.perf_counter()
         elapsed = now - self._since
-        if step not in (1, self._steps) and elapsed < SECONDS_BETWEEN_LINES:
+        if step not in (self._first_step, self._steps) and elapsed < SECONDS_BETWEEN_LINES:
             return
-        if step == 1:
+        if step == self._first_step:
             speed = f"compiled in {elapsed:.0f} s"
         else:
             seconds_per_step = elapsed / len(self._losses)

@@ -1,6 +1,7 @@
-"""Text files as one stream of byte tokens, and batches drawn from it."""
+"""Text and JSON Lines files as documents, and those as one stream of tokens."""
 
 import codecs
+import json
 import os
 import re
 import sysconfig
@@ -10,8 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-BYTE_VOCAB_SIZE = 256
-DOCUMENT_START = b"\0"  # Token 0, as in the official models. Text never holds it.
+from jax_rwkv.tokenizer import END_OF_TEXT, Tokenizer
+
+JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
 BYTE_ORDER_MARKS = {  # UTF-32 first: its little-endian mark begins with UTF-16's.
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -19,10 +21,12 @@ BYTE_ORDER_MARKS = {  # UTF-32 first: its little-endian mark begins with UTF-16'
     codecs.BOM_UTF16_BE: "utf-16",
 }
 _BINARY_CHARACTER = re.compile("[\x00-\x06]")
+_NOT_A_CHARACTER = re.compile("[\x00\ud800-\udfff]")  # JSON's escapes can spell these.
+_FIRST_LINE = re.compile(r"\s*(\{.*)")
 
 
 class Corpus(NamedTuple):
-    tokens: np.ndarray  # uint8
+    documents: list[str]
     num_files: int
     skipped: list[str]  # For each file left out, its path and why.
 
@@ -42,27 +46,78 @@ def _guess_encoding(data: bytes) -> str:
     return "utf-8"
 
 
-def _read_document(path: Path) -> bytes:
-    """The file's text as UTF-8, without a byte-order mark and with LF line ends."""
-    if path.suffix.lower() == ".jsonl":
-        raise _NotTextError(f"{path} is JSON Lines, which is not supported; extract its text")
+def _decode(path: Path, is_json_lines: bool) -> str:
+    """The file's text, without a byte-order mark and with LF line ends."""
     data = path.read_bytes()
     encoding = _guess_encoding(data)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
+        problem = f"not valid {encoding.upper()} at byte {error.start}"
+        if is_json_lines:
+            line = data[: error.start].decode(encoding, errors="ignore").count("\n") + 1
+            raise ValueError(
+                f"{path}, line {line}: it is {problem}. Convert it to UTF-8."
+            ) from error
         if encoding == "utf-8" and b"\0" in data:
             raise _NotTextError(f"{path} is binary, not text") from error
-        raise _NotTextError(
-            f"{path} is not valid {encoding.upper()} at byte {error.start}; "
-            "if it is text, convert it to UTF-8"
-        ) from error
-    if _BINARY_CHARACTER.search(text):
+        raise _NotTextError(f"{path} is {problem}; if it is text, convert it to UTF-8") from error
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _text_of_record(line: str) -> str:
+    try:
+        record = json.loads(line)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"it is not JSON ({error.msg}: column {error.colno})") from error
+    if not isinstance(record, dict):
+        raise ValueError("it is not an object")
+    if "text" not in record:
+        raise ValueError(f'it has no "text", only {", ".join(map(json.dumps, record)) or "{}"}')
+    if not isinstance(text := record["text"], str):
+        raise ValueError(f'its "text" is {json.dumps(text):.40}, not a string')
+    if found := _NOT_A_CHARACTER.search(text):
+        raise ValueError(f'its "text" holds {json.dumps(found[0])}, which is not a character')
+    return text
+
+
+def _json_lines(path: Path, text: str) -> Iterator[str]:
+    # Not splitlines(): JSON strings may hold U+2028 and its like unescaped.
+    for number, line in enumerate(text.split("\n"), start=1):
+        line = line.removeprefix("\ufeff")  # Left behind where files were joined.
+        try:
+            if line.strip():
+                yield _text_of_record(line)
+        except ValueError as error:
+            raise ValueError(
+                f'{path}, line {number}: {error}. Each line must be {{"text": "..."}}.'
+            ) from error
+
+
+def _opens_with_a_record(text: str) -> bool:
+    first = _FIRST_LINE.match(text)
+    try:
+        _text_of_record(first[1] if first else "")
+    except ValueError:
+        return False
+    return True
+
+
+def _read_documents(path: Path) -> list[str]:
+    is_json_lines = path.suffix.lower() in JSON_LINES_SUFFIXES
+    text = _decode(path, is_json_lines)
+    # Records under another name, such as data.jsonl.txt, must not be learned as they are spelled.
+    if is_json_lines or _opens_with_a_record(text):
+        documents = list(_json_lines(path, text))
+    elif path.suffix.lower() == ".json":
+        raise _NotTextError(f'{path} is not JSON Lines; write one {{"text": "..."}} on each line')
+    elif _BINARY_CHARACTER.search(text):
         raise _NotTextError(f"{path} is binary, not text")
-    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    if not text or text.isspace():
+    else:
+        documents = [text]
+    if not any(document and not document.isspace() for document in documents):
         raise _NotTextError(f"{path} is empty")
-    return text.encode()
+    return list(filter(None, documents))
 
 
 def _visible_files(folder: Path) -> Iterator[Path]:
@@ -81,33 +136,29 @@ def _visible_files(folder: Path) -> Iterator[Path]:
         yield from (Path(parent, name) for name in sorted(names) if not name.startswith("."))
 
 
-def _join(documents: list[bytes], skipped: list[str]) -> Corpus:
-    stream = DOCUMENT_START.join([b"", *documents])
-    return Corpus(np.frombuffer(stream, np.uint8), len(documents), skipped)
-
-
 def _read_files(paths: Iterable[Path], folder: Path) -> Corpus:
-    documents, skipped = [], []
+    documents, num_files, skipped = [], 0, []
     for path in paths:
         try:
             if not path.is_file():
                 raise _NotTextError(f"{path} is not a regular file")
-            documents.append(_read_document(path))
+            documents += _read_documents(path)
+            num_files += 1
         except _NotTextError as error:
             skipped.append(str(error))
     if not documents:
         raise ValueError(f"{folder} holds no text{f': {skipped[0]}' if skipped else ' files'}.")
-    return _join(documents, skipped)
+    return Corpus(documents, num_files, skipped)
 
 
 def read_corpus(path: Path) -> Corpus:
-    """Reads a text file, or every text file under a folder, each as one document."""
+    """Reads a file, or every one under a folder. A text file is a document, as is a JSON line."""
     if path.is_dir():
         return _read_files(_visible_files(path), path)
     if not path.exists():
         raise FileNotFoundError(f"Cannot read {path}: there is no such file or folder.")
     try:
-        return _join([_read_document(path)], [])
+        return Corpus(_read_documents(path), 1, [])
     except _NotTextError as error:
         raise ValueError(f"{error}.") from error
 
@@ -119,11 +170,10 @@ def read_standard_library() -> Corpus:
     return _read_files(sorted(folder.glob("[a-z]*.py")), folder)
 
 
-def random_batches(
-    tokens: np.ndarray, batch_size: int, sequence_length: int, seed: int
-) -> Iterator[np.ndarray]:
-    """Endless int32 [batch_size, sequence_length + 1] windows: inputs, and one more target."""
-    windows = np.lib.stride_tricks.sliding_window_view(tokens, sequence_length + 1)
-    rng = np.random.default_rng(seed)
-    while True:
-        yield windows[rng.integers(len(windows), size=batch_size)].astype(np.int32)
+def tokenize(documents: Iterable[str], tokenizer: Tokenizer) -> np.ndarray:
+    """One stream, in the narrowest dtype that holds it, with token 0 before each document."""
+    dtype = np.min_scalar_type(tokenizer.vocab_size - 1)
+    start = np.array([END_OF_TEXT], dtype)
+    return np.concatenate(
+        [part for text in documents for part in (start, tokenizer._encode_array(text, dtype))]
+    )
