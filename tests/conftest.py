@@ -57,6 +57,14 @@ def kernels_by_default(monkeypatch):
     jax.clear_caches()
 
 
+@pytest.fixture(scope="module")
+def quick_compilation():
+    """On a CPU, optimising a tiny model's programs takes far longer than running them does."""
+    jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
 @pytest.fixture(scope="session")
 def reference_dir():
     """The folder of checkpoints and results from the official runtime."""

@@ -15,11 +15,18 @@ from jax_rwkv import checkpoint
 from jax_rwkv.cli import main
 from jax_rwkv.models import RWKV, Config
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 
 @pytest.fixture
 def run(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    return lambda *arguments: (main(list(map(str, arguments))), *capsys.readouterr())
+
+    def run(command, *flags):
+        quickest = ["--implementation", "reference"] if command == "generate" else []
+        return main([command, *quickest, *map(str, flags)]), *capsys.readouterr()
+
+    return run
 
 
 def save_constant_model(path, vocab_size, ranking):

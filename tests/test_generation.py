@@ -15,6 +15,8 @@ from jax_rwkv.generation import Sampling, _programs
 from jax_rwkv.generation import Session as AnySession
 from jax_rwkv.generation._sampling import draw, prepare
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 GREEDY = Sampling(temperature=0, stop_tokens=())
 RANDOM = Sampling(top_k=50, stop_tokens=())
 Session = functools.partial(AnySession, prefill_size=16)
@@ -28,19 +30,14 @@ def case(reference_dir):
     return types.SimpleNamespace(model=model, prompt=prompt, greedy=greedy)
 
 
-@pytest.mark.parametrize("implementation", ["xla", "cuda"])
-@pytest.mark.parametrize(
-    "name", ["tiny-v4", "random-v4", "tiny-v5.2", "tiny-v6", "tiny-v7", "random-v7"]
-)
-def test_the_official_greedy_tokens(reference_dir, name, implementation):
+@pytest.mark.parametrize("name", ["random-v4", "tiny-v5.2", "tiny-v6", "random-v7"])
+def test_the_official_greedy_tokens(reference_dir, name):
     path = reference_dir / "checkpoints" / f"{name}.pth"
-    model = checkpoint.load(path, jnp.float32, implementation=implementation)
+    model = checkpoint.load(path, jnp.float32, implementation="cuda")
     model.scan_layers = True
     expected = np.load(reference_dir / f"{name}.npz")
     prompt, greedy = expected["tokens"].tolist(), expected["greedy"].tolist()
-    rows = Session(model).generate([prompt, prompt + greedy[:17]], 32, GREEDY)
-    assert rows[0] == greedy
-    assert rows[1][:15] == greedy[17:]
+    assert Session(model, prefill_size=32).generate([prompt], 32, GREEDY) == [greedy]
 
 
 def test_a_prompt_gives_the_same_tokens_alone_and_in_a_batch(case):

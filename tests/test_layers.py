@@ -13,6 +13,8 @@ from flax import nnx
 from jax_rwkv import checkpoint, nn
 from jax_rwkv.models import Config
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 VERSIONS = {4: nn.rwkv4, 5: nn.rwkv5, 6: nn.rwkv6, 7: nn.rwkv7}
 
 

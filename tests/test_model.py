@@ -14,6 +14,8 @@ from jax.sharding import AxisType
 from jax_rwkv.models import RWKV, Config
 from jax_rwkv.nn import rwkv7
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 CONFIG = Config(version=7, vocab_size=50, num_layers=3, width=32, head_size=16)
 TOKENS = np.array([[3, 0, 7, 49, 0], [0, 0, 0, 1, 2]])
 

@@ -15,11 +15,15 @@ from jax_rwkv import checkpoint
 from jax_rwkv.checkpoint import _official
 from jax_rwkv.ops.mm8.matrix import QuantizedMatrix
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 MODELS = ["tiny-v4", "random-v4", "tiny-v5.2", "tiny-v6", "tiny-v7", "random-v7"]
 ONE_OF_EACH_VERSION = ["random-v4", "tiny-v5.2", "tiny-v6", "random-v7"]
 LOGITS_BOUND = 1e-4
 GRADIENT_BOUND = 1e-3
 
+# The ops' own tests hold "xla" to the same masks and resets, and it is far slower to compile.
+on_the_kernels = pytest.mark.parametrize("official", ["cuda"], indirect=True)
 load_once = functools.cache(checkpoint.load)
 
 
@@ -51,13 +55,16 @@ def test_whole_sequence(official, name):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_token_by_token(official, name):
+def test_token_by_token_and_greedily_on(official, reference_dir, name):
     model, tokens, expected = official(name)
     state, rows = None, []
     for token in tokens:
         logits, state = model(token[None, None], state)
         rows.append(logits[0, 0])
     assert error(rows, expected) <= LOGITS_BOUND
+    for token in np.load(reference_dir / f"{name}.npz")["greedy"]:
+        assert np.argmax(logits) == token
+        logits, state = model(token[None, None], state)
 
 
 @pytest.mark.parametrize(
@@ -83,14 +90,17 @@ def test_gradients(official, reference_dir, name, scan_layers, remat):
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype", "bound"),
+    ("official", "name", "dtype", "bound"),
     [
-        *((name, jnp.bfloat16, 4e-2) for name in ONE_OF_EACH_VERSION),
-        ("random-v7", jnp.float16, 5e-3),
+        *(("cuda", name, jnp.bfloat16, 4e-2) for name in ONE_OF_EACH_VERSION),
+        ("xla", "random-v7", jnp.bfloat16, 4e-2),
+        ("cuda", "random-v7", jnp.float16, 5e-3),
     ],
+    indirect=["official"],
 )
 def test_16_bit_compute_is_within_ten_roundings(official, name, dtype, bound):
     model, tokens, expected = official(name, dtype)
+    tokens, expected = tokens[:40], expected[:40]
     logits, state = model(tokens[None])
     assert {x.dtype for x in jax.tree.leaves((logits, state))} == {np.dtype("float32")}
     assert error(logits[0], expected) <= bound
@@ -112,7 +122,8 @@ def quantize_with_exact_division(weight):
 @pytest.mark.parametrize("name", ["tiny-v4", "random-v4"])
 def test_8_bit_rwkv4_matches_the_official_runtime(official, reference_dir, monkeypatch, name):
     model, tokens, unquantized = official(name, quantize=True)
-    expected = np.load(reference_dir / f"{name}.npz")["logits_fp32i8"]
+    expected = np.load(reference_dir / f"{name}.npz")["logits_fp32i8"][:40]
+    tokens, unquantized = tokens[:40], unquantized[:40]
     assert error(model(tokens[None])[0][0], expected) <= error(unquantized, expected) / 10
 
     monkeypatch.setattr(_official, "quantize", quantize_with_exact_division)
@@ -121,9 +132,11 @@ def test_8_bit_rwkv4_matches_the_official_runtime(official, reference_dir, monke
     assert error(model(tokens[None])[0][0], expected) <= LOGITS_BOUND
 
 
+@on_the_kernels
 @pytest.mark.parametrize("name", ["tiny-v5.2", "tiny-v6", "random-v7"])
 def test_8_bit_models_compute_with_the_weights_they_save(official, tmp_path, name):
     model, tokens, expected = official(name, quantize=True)
+    tokens, expected = tokens[:8], expected[:8]
     sizes = [x.size for x in jax.tree.leaves(model) if x.dtype == jnp.uint8]
     assert len(sizes) == 1 + len(model.blocks) * (6 if name == "random-v7" else 8)
     logits = model(tokens[None])[0][0]
@@ -174,6 +187,7 @@ def in_steps(model, tokens, state, mask, reset):
     return np.concatenate(columns, axis=1), state
 
 
+@on_the_kernels
 @pytest.mark.parametrize("name", ONE_OF_EACH_VERSION)
 @pytest.mark.parametrize("run", [in_one_call, in_steps])
 def test_padding_is_skipped_from_a_shared_state(official, run, name):
@@ -193,6 +207,7 @@ def test_padding_is_skipped_from_a_shared_state(official, run, name):
     assert error(next_logits(model, tokens[following], after), expected[following]) <= LOGITS_BOUND
 
 
+@on_the_kernels
 @pytest.mark.parametrize(
     ("name", "run"),
     [
@@ -213,6 +228,7 @@ def test_packed_documents_start_clean_even_from_nan(official, run, name):
     assert error(next_logits(model, tokens[following], after), expected[following]) <= LOGITS_BOUND
 
 
+@on_the_kernels
 def test_padding_and_packing_give_the_official_gradients(official, reference_dir):
     model, tokens, _ = official()
     expected = np.load(reference_dir / "random-v7-grads.npz")

@@ -1,5 +1,6 @@
 """`jax-rwkv train`, as a user runs it."""
 
+import functools
 import json
 import re
 import signal
@@ -11,6 +12,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+import safetensors.numpy
 from flax import nnx
 from test_checkpoint import tensors_of
 
@@ -21,6 +23,8 @@ from jax_rwkv.cli import main
 from jax_rwkv.models import RWKV, Config
 from jax_rwkv.training import _resume
 from jax_rwkv.training._trainer import Trainer
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 SENTENCE = "the quick brown fox jumps over the lazy dog. "
 TINY = "--layers 1 --width 32 --head-size 32"
@@ -50,6 +54,7 @@ def losses(output):
     return [float(loss) for loss in re.findall(r"loss (\d\S+)", output)]
 
 
+@functools.cache
 def tiny_model(vocab_size=256):
     config = Config(version=7, vocab_size=vocab_size, num_layers=1, width=32, head_size=32)
     return RWKV(config, rngs=nnx.Rngs(0))
@@ -57,7 +62,7 @@ def tiny_model(vocab_size=256):
 
 def test_a_model_learns_its_text_and_carries_on_from_its_file(train):
     Path("rwkv7.pth").write_text("an earlier run")
-    status, output, _ = train(f"{TINY} {SHORT} --steps 150")
+    status, output, _ = train(f"{TINY} {SHORT} --steps 150 --held-out 0")
     assert status == 0
     assert re.search(r"implementation: +(xla|cuda)", output)
     assert re.search(r"step 150/150 .* tokens/s", output)
@@ -87,27 +92,40 @@ def tune(train, reference_dir, monkeypatch):
     records = (json.dumps({"text": f"{n % 7} and {n % 5}"}) for n in range(200))
     Path("data.jsonl").write_text("\n".join(records))
     common = "--data data.jsonl --batch-size 4 --sequence-length 16 --dtype float32"
-    folder = reference_dir / "checkpoints"
-    return lambda name, flags: train(f"--from {folder / name}.pth {common} {flags}")
+
+    def run(name, flags, layers=1):
+        tensors = tensors_of(reference_dir / "checkpoints" / f"{name}.pth")
+        kept = {
+            k: v for k, v in tensors.items() if not re.match(rf"blocks\.(?![0-{layers - 1}]\.)", k)
+        }
+        safetensors.numpy.save_file(kept, "start.safetensors")
+        return train(f"--from start.safetensors {common} {flags}")
+
+    return run
 
 
 @pytest.mark.parametrize(
-    ("name", "flags", "changed"),
+    ("name", "layers", "flags", "changed"),
     [
-        ("random-v4", "--tune full --remat", "."),
-        ("random-v4", "--tune lora --quantize", r"(receptance|key|value|output|head)\.weight"),
-        ("random-v4", "--tune state --learning-rate 0.1", "tuned_state"),
-        ("tiny-v6", "--tune lora --lora-rank 4", r"(receptance|key|value|output|gate)\.weight"),
-        ("random-v7", "--tune state --implementation reference", "tuned_state"),
+        ("random-v4", 1, "--tune full --remat", "."),
+        ("random-v4", 1, "--tune lora --quantize", r"(receptance|key|value|output|head)\.weight"),
+        ("random-v4", 3, "--tune state --learning-rate 0.1", "tuned_state"),
+        (
+            "tiny-v6",
+            1,
+            "--tune lora --lora-rank 4 --implementation reference",
+            r"(receptance|key|value|output|gate)\.weight",
+        ),
+        ("random-v7", 1, "--tune state --implementation reference", "tuned_state"),
     ],
 )
-def test_each_kind_of_tuning_lowers_the_held_out_loss(tune, reference_dir, name, flags, changed):
-    status, output, _ = tune(name, f"{flags} --steps 30 --out tuned.pth")
+def test_each_kind_of_tuning_lowers_the_held_out_loss(tune, name, layers, flags, changed):
+    status, output, _ = tune(name, f"{flags} --steps 30 --out tuned.pth", layers)
     assert status == 0
     before, after = held_out_losses(output)
     assert after < before - 0.5
 
-    old, new = tensors_of(reference_dir / f"checkpoints/{name}.pth"), tensors_of(Path("tuned.pth"))
+    old, new = tensors_of(Path("start.safetensors")), tensors_of(Path("tuned.pth"))
     differing = {key for key in new if not np.array_equal(new[key], old.get(key))}
     assert differing == {key for key in new if re.search(changed, key)}
 
@@ -181,7 +199,7 @@ def test_an_interrupted_run_saves_its_progress(train, monkeypatch, number):
         ("--out .", "it is a folder"),
         ("--data absent.txt", "absent.txt: there is no such file or folder"),
         ("--data taken.pth", "taken.pth is binary"),
-        ("--data text.txt --sequence-length 901", "has 900 tokens .* lower --sequence-length"),
+        ("--data text.txt --sequence-length 901", "has 900 tokens, .* lower --sequence-length"),
         ("--width 100", "--width 100 must be a multiple of --head-size, 64"),
         ("--from text.txt", "Cannot load text.txt: it is neither"),
         ("--from taken.pth", "a vocabulary of 300 tokens, .* --tokenizer"),

@@ -17,6 +17,8 @@ from jax_rwkv.training._batches import Batches, hold_out
 from jax_rwkv.training._optimizer import schedule
 from jax_rwkv.training._text import read_corpus, read_standard_library, tokenize
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 TEXT = "first line\n\n\tsecond: 한국어 🙂\n"
 
 
