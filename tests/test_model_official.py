@@ -12,8 +12,6 @@ import pytest
 from flax import nnx
 
 from jax_rwkv import checkpoint
-from jax_rwkv.checkpoint import _official
-from jax_rwkv.ops.mm8.matrix import QuantizedMatrix
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -106,30 +104,11 @@ def test_16_bit_compute_is_within_ten_roundings(official, name, dtype, bound):
     assert error(logits[0], expected) <= bound
 
 
-def quantize_with_exact_division(weight):
-    """The official recipe in NumPy. XLA's division can put a weight on the neighbouring level."""
-    offsets, ranges = {}, {}
-    for axis in (1, 0) if weight.shape[0] > weight.shape[1] else (0, 1):
-        offsets[axis] = weight.min(axis)
-        weight = weight - np.expand_dims(offsets[axis], axis)
-    for axis in (0, 1):
-        ranges[axis] = weight.max(axis)
-        weight = weight / np.expand_dims(ranges[axis], axis)
-    values = np.clip(np.floor(256 * weight), 0, 255).astype(np.uint8)
-    return QuantizedMatrix(values, offsets[0], ranges[0] / 16, offsets[1], ranges[1] / 16)
-
-
 @pytest.mark.parametrize("name", ["tiny-v4", "random-v4"])
-def test_8_bit_rwkv4_matches_the_official_runtime(official, reference_dir, monkeypatch, name):
-    model, tokens, unquantized = official(name, quantize=True)
+def test_8_bit_rwkv4_matches_the_official_runtime(official, reference_dir, name):
+    model, tokens, _ = official(name, quantize=True)
     expected = np.load(reference_dir / f"{name}.npz")["logits_fp32i8"][:40]
-    tokens, unquantized = tokens[:40], unquantized[:40]
-    assert error(model(tokens[None])[0][0], expected) <= error(unquantized, expected) / 10
-
-    monkeypatch.setattr(_official, "quantize", quantize_with_exact_division)
-    path, implementation = reference_dir / f"checkpoints/{name}.pth", model.blocks[0].implementation
-    model = checkpoint.load(path, jnp.float32, True, implementation=implementation)
-    assert error(model(tokens[None])[0][0], expected) <= LOGITS_BOUND
+    assert error(model(tokens[None, :40])[0][0], expected) <= LOGITS_BOUND
 
 
 @on_the_kernels

@@ -35,6 +35,16 @@ def test_quantize_matches_the_official_quantiser(official):
     assert_close(dequantize(q), exact(q), 1e-6, "the dequantised matrix")
 
 
+def test_quantize_divides_as_the_official_quantiser_does():
+    """Weights of a few bits often lie on the edge of a level, where the last bit decides."""
+    weight = normal(300, 400).astype(jnp.bfloat16).astype(np.float32)
+    rest = weight - weight.min(0)
+    rest -= rest.min(1, keepdims=True)
+    rest /= rest.max(0)
+    rest /= rest.max(1, keepdims=True)
+    np.testing.assert_array_equal(quantize(weight).values, np.minimum(np.floor(rest * 256), 255))
+
+
 def test_mm8_matches_the_official_runtime(official, implementation):
     vectors = (official[name].ravel() for name in ("mx", "rx", "my", "ry"))
     q = QuantizedMatrix(official["w_uint8"], *vectors)

@@ -1,5 +1,6 @@
 """The official runtime's `i8` weight format."""
 
+import itertools
 from functools import partial
 from typing import NamedTuple
 
@@ -69,6 +70,20 @@ def expand(q: QuantizedMatrix, dtype: DTypeLike) -> Array:
     return ((values + 0.5) * ry[:, None] * rx[None] + my[:, None] + mx[None]).astype(dtype)
 
 
+def _divide(x: Array, divisor: Array) -> Array:
+    """Rounds as IEEE does. XLA's quotient may be a bit off, and so a weight's level too."""
+    limits = jnp.finfo(x.dtype)
+
+    def halves(y: Array) -> tuple[Array, Array]:  # Short enough for their products to be exact.
+        high = lax.reduce_precision(y, limits.nexp, limits.nmant // 2)
+        return high, y - high
+
+    quotient, remainder = x / divisor, x
+    for first, second in itertools.product(halves(quotient), halves(divisor)):
+        remainder -= first * second
+    return quotient + remainder / divisor
+
+
 @jax.jit
 def _quantize(weight: Array) -> QuantizedMatrix:
     rest = weight.astype(_shapes.state_dtype(weight.dtype))
@@ -78,8 +93,6 @@ def _quantize(weight: Array) -> QuantizedMatrix:
         rest -= jnp.expand_dims(offsets[axis], axis)
     for axis in (0, 1):
         ranges[axis] = rest.max(axis)
-        divisor = jnp.expand_dims(jnp.where(ranges[axis] == 0, 1, ranges[axis]), axis)
-        # XLA would merge the two divisions, which moves some weights to the next level.
-        rest = lax.optimization_barrier(rest / divisor)
+        rest = _divide(rest, jnp.expand_dims(jnp.where(ranges[axis] == 0, 1, ranges[axis]), axis))
     values = jnp.clip(jnp.floor(rest * 256), 0, 255).astype(jnp.uint8)
     return QuantizedMatrix(values, offsets[0], ranges[0] / 16, offsets[1], ranges[1] / 16)
