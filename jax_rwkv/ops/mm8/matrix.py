@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
@@ -72,7 +73,7 @@ def expand(q: QuantizedMatrix, dtype: DTypeLike) -> Array:
 
 def _divide(x: Array, divisor: Array) -> Array:
     """Rounds as IEEE does. XLA's quotient may be a bit off, and so a weight's level too."""
-    limits = jnp.finfo(x.dtype)
+    limits = np.finfo(x.dtype)
 
     def halves(y: Array) -> tuple[Array, Array]:  # Short enough for their products to be exact.
         high = lax.reduce_precision(y, limits.nexp, limits.nmant // 2)
