@@ -50,10 +50,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return args
 
 
-def describe_run(bandwidth: float, tiny: bool) -> dict[str, Any]:
+def describe_run(bandwidth: float, tiny: bool, peers: Sequence[str]) -> dict[str, Any]:
     device = jax.devices()[0]
     versions = {"jax": jax.__version__, "backend": " ".join(device.client.platform_version.split())}
-    for name in ("jax-rwkv", *PEERS, "torch", "triton"):
+    for name in ("jax-rwkv", *peers, *(("torch", "triton") if "fla-core" in peers else ())):
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
     return {
@@ -69,7 +69,7 @@ def describe_run(bandwidth: float, tiny: bool) -> dict[str, Any]:
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse(argv)
     bandwidth = timing.copy_bandwidth(2**20 if args.tiny else 2**30)
-    run = describe_run(bandwidth, args.tiny)
+    run = describe_run(bandwidth, args.tiny, args.peers)
     card = re.sub(r"\W+", "-", run["card"]).lower()
     out = args.out or report.RESULTS / f"{card}-{run['date']}.json"
     out.parent.mkdir(parents=True, exist_ok=True)
@@ -96,11 +96,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             for name in args.peers:
                 if measured := attempt(f"{name} on {row.name}", PEERS[name], row):
                     peers[name] = measured
-        for name, figures in rows.RECORDED.items():
-            if run["card"] == rows.RECORDED_CARD and row in figures:
-                peers[f"{name} (recorded)"] = {"ms": figures[row]}
         run["rows"].append({"name": row.name, **result, "peers": peers})
-        for cells in report.table_rows(run["rows"][-1]):
+        for cells in report.table_rows(report.with_recorded(run["card"], run["rows"][-1])):
             print(report.text_line(cells), flush=True)
         out.write_text(json.dumps(run, indent=1) + "\n")
     if run["rows"]:

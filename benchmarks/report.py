@@ -2,12 +2,13 @@
 
 import argparse
 import json
+import re
 from collections.abc import Iterable, Sequence
 from html import escape
 from pathlib import Path
 from typing import Any
 
-from benchmarks.rows import GROUPS
+from benchmarks.rows import GROUPS, RECORDED, RECORDED_CARD
 
 RESULTS = Path(__file__).parent / "results"
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
@@ -50,9 +51,20 @@ def _figure(value: float) -> str:
     return f"{value:.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 
+def with_recorded(card: str, entry: Entry) -> Entry:
+    """Adds the figures on record for this card, of the peers that were not timed beside it."""
+    recorded = {
+        f"{peer} (recorded)": {"ms": times}
+        for peer, figures in RECORDED.items()
+        for row, times in figures.items()
+        if card == RECORDED_CARD and row.name == entry["name"] and peer not in entry["peers"]
+    }
+    return entry | {"peers": entry["peers"] | recorded}
+
+
 def latest_entries(runs: Sequence[Entry]) -> list[Entry]:
     """The newest measurement of each row, with the peers that were timed beside it."""
-    entries = {entry["name"]: entry for run in runs for entry in run["rows"]}
+    entries = {e["name"]: with_recorded(run["card"], e) for run in runs for e in run["rows"]}
     order = [row.name for group in GROUPS.values() for row in group]
     return sorted(entries.values(), key=lambda e: [*order, e["name"]].index(e["name"]))
 
@@ -120,7 +132,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if not (start and end):
         parser.error(f"{args.page} must hold the lines {START} and {END}")
     args.page.write_text(f"{before}{START}\n{markdown(runs)}\n{END}{after}")
-    plain = [e for e in latest_entries(runs) if len(e["ms"]) == 2 and e["name"].endswith(")")]
+    plain = [e for e in latest_entries(runs) if re.fullmatch(r"wkv7 \(.*\)", e["name"])]
     args.page.with_suffix(".svg").write_text(chart(cards[0], plain))
 
 

@@ -126,6 +126,9 @@ RECORDED: dict[str, dict[Row, tuple[float, ...]]] = {
         Row(LONG, version=4): (4.95,),
     },
     "fla-core": {
+        Row(LARGE): (5.23, 20.6),
+        Row(MEDIUM): (1.47, 5.65),
+        Row(LONG): (3.98, 13.8),
         Row(LARGE, version=6): (4.00, 14.6),
         Row(MEDIUM, version=6): (1.07, 4.07),
         Row(LONG, version=6): (2.51, 8.90),
