@@ -1,6 +1,5 @@
 """Loading and saving: files written by PyTorch, damaged files and files that try to run code."""
 
-import argparse
 import collections
 import errno
 import math
@@ -196,13 +195,13 @@ def test_files_as_trainers_save_them(original, torch_file, tmp_path, key, prefix
     tensors = tensors_of(original)
     views, _ = end_to_end({prefix + name: tensor.shape for name, tensor in tensors.items()})
     storage = np.concatenate([np.float32(tensor).ravel() for tensor in tensors.values()])
-    extras = {
-        "epoch": 3,
-        "hyper_parameters": argparse.Namespace(rate=np.float64(0.1), folder=tmp_path),
-        "callbacks": [collections.deque([1]), Call(os.mkdir, str(tmp_path / "witness"))],
-    }
+    extras = {"epoch": 3, "hyper_parameters": {"rate": 0.1}, "callbacks": [None]}
     loaded = checkpoint.load(torch_file(views, storage, lambda weights: {**extras, key: weights}))
     jax.tree.map(np.testing.assert_array_equal, loaded, checkpoint.load(original))
+
+    extras["callbacks"] = [Call(os.mkdir, str(tmp_path / "witness"))]
+    with pytest.raises(ValueError, match=r"names \w+\.mkdir, which is refused"):
+        checkpoint.load(torch_file(views, storage, lambda weights: {**extras, key: weights}))
     assert not (tmp_path / "witness").exists()
 
 

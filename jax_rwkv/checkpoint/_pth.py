@@ -51,16 +51,8 @@ class _View(NamedTuple):
     strides: tuple[int, ...]
 
 
-def _inert_class() -> type:
-    """Stands in for a trainer's own class or function: it takes anything, and does nothing."""
-    idle = ("__init__", "__call__", "__setstate__", "__setitem__", "append", "extend", "add")
-    return type("Inert", (), dict.fromkeys(idle, lambda *_, **__: None))
-
-
 class _TensorUnpickler(pickle.Unpickler):
     """Imports nothing: the few names that describe tensors stand for the methods below."""
-
-    first_unknown: str | None = None
 
     def find_class(self, module: str, name: str) -> Any:
         match module, name:
@@ -72,8 +64,10 @@ class _TensorUnpickler(pickle.Unpickler):
                 return self._parameter
             case "torch", _ if name in STORAGE_DTYPES:
                 return STORAGE_DTYPES[name]
-        self.first_unknown = self.first_unknown or f"{module}.{name}"
-        return _inert_class()
+        raise BadCheckpointError(
+            f"its pickle names {module}.{name}, which is refused: only plain tensors are loaded, "
+            "and no code is run. Save the weights alone, with torch.save(model.state_dict(), path)."
+        )
 
     def persistent_load(self, pid: Any) -> _Storage | None:
         match pid:
@@ -84,15 +78,9 @@ class _TensorUnpickler(pickle.Unpickler):
     def views(self) -> dict[str, _View]:
         try:
             return _weights_in(self.load())
+        except BadCheckpointError:
+            raise
         except Exception as error:  # A damaged pickle can raise nearly anything.
-            if self.first_unknown:
-                raise BadCheckpointError(
-                    f"its pickle names {self.first_unknown}, which is refused: only plain tensors "
-                    "are loaded, and no code is run. Save the weights alone, with "
-                    "torch.save(model.state_dict(), path)."
-                ) from error
-            if isinstance(error, BadCheckpointError):
-                raise
             raise BadCheckpointError(f"its pickle is damaged ({error!r}).") from error
 
     def _view(self, storage: Any, offset: Any, shape: Any, strides: Any, *extras: Any) -> _View:
