@@ -23,9 +23,8 @@ from benchmarks.random_model import random_model
 from jax_rwkv import generation, training
 from jax_rwkv.models import RWKV, Config
 from jax_rwkv.nn import rwkv7
-from jax_rwkv.ops.layer import cuda as fused_kernels
-from jax_rwkv.ops.layer import reference as definitions
-from jax_rwkv.training._trainer import Trainer
+from jax_rwkv.ops.rwkv7_block import cuda as fused_kernels, reference as definitions
+from jax_rwkv.training import Trainer
 
 PEAK_FLOPS = 989e12  # An H100's, in bfloat16.
 SMALL = Config(version=7, vocab_size=65_536, num_layers=24, width=2048)

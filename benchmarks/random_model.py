@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 import jax_rwkv
-from jax_rwkv.checkpoint._api import _abstract_model
+from jax_rwkv.checkpoint import abstract_model
 from jax_rwkv.models import RWKV, Config
-from jax_rwkv.nn._linear import QuantizedLinear
+from jax_rwkv.nn import QuantizedLinear
 
 
 @functools.partial(jax.jit, static_argnames=("shape", "dtype"))
@@ -22,7 +22,7 @@ def _draw(seed: int, shape: tuple[int, ...], dtype: Any) -> jax.Array:
 
 def random_model(config: Config, param_dtype: Any, quantize: bool = False, **options: Any) -> RWKV:
     """With `quantize`, as `checkpoint.load` would give it, without gigabytes going to a file."""
-    model = _abstract_model(config, {"dtype": jnp.bfloat16, "param_dtype": param_dtype, **options})
+    model = abstract_model(config, {"dtype": jnp.bfloat16, "param_dtype": param_dtype, **options})
     for seed, (_, node) in enumerate(list(nnx.iter_graph(model))):
         if isinstance(node, nnx.Param):
             node.set_value(_draw(seed, node.shape, node.dtype))

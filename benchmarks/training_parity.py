@@ -22,11 +22,9 @@ import optax
 from flax import nnx
 
 from jax_rwkv import tokenizer
+from jax_rwkv.data import Batches, read_standard_library, tokenize
 from jax_rwkv.models import RWKV, Config
-from jax_rwkv.training._batches import Batches
-from jax_rwkv.training._optimizer import optimizer, schedule
-from jax_rwkv.training._text import read_standard_library, tokenize
-from jax_rwkv.training._trainer import next_token_loss, parameters_of
+from jax_rwkv.training import next_token_loss, optimizer, parameters_of, schedule
 
 TOLERANCE = 0.02
 WINDOW = 10

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from jax_rwkv import export, mhc, parallel
+from jax_rwkv._binding.dispatch import Implementation
 from jax_rwkv.ops.mm8.api import mm8
 from jax_rwkv.ops.mm8.matrix import QuantizedMatrix, dequantize, quantize
 from jax_rwkv.ops.rope.api import rope
@@ -12,6 +13,7 @@ from jax_rwkv.ops.wkv6.api import wkv5, wkv5_step, wkv6, wkv6_step
 from jax_rwkv.ops.wkv7.api import wkv7, wkv7_step
 
 __all__ = [
+    "Implementation",
     "QuantizedMatrix",
     "dequantize",
     "export",
@@ -32,12 +34,14 @@ __all__ = [
 
 # These need the extra `nn`, which the ops do not, so they are imported on first use.
 if TYPE_CHECKING:
-    from jax_rwkv import checkpoint as checkpoint
-    from jax_rwkv import generation as generation
-    from jax_rwkv import models as models
-    from jax_rwkv import nn as nn
-    from jax_rwkv import tokenizer as tokenizer
-    from jax_rwkv import training as training
+    from jax_rwkv import (
+        checkpoint as checkpoint,
+        generation as generation,
+        models as models,
+        nn as nn,
+        tokenizer as tokenizer,
+        training as training,
+    )
 else:
 
     def __getattr__(name: str) -> object:

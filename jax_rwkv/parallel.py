@@ -14,10 +14,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_rwkv.ops import _shapes
-from jax_rwkv.ops._dispatch import Implementation
-from jax_rwkv.ops._recurrence import expand, keep
-from jax_rwkv.ops._sharding import common_placement
+from jax_rwkv._binding import common_placement
+from jax_rwkv._binding.dispatch import Implementation
+from jax_rwkv.ops import checks
+from jax_rwkv.ops.recurrence import expand, keep
 from jax_rwkv.ops.wkv6.api import wkv6 as _local_wkv6
 from jax_rwkv.ops.wkv7.api import wkv7 as _local_wkv7
 
@@ -192,7 +192,7 @@ def _check_state(
     """The initial state, with a copy for each row."""
     if state is None:
         return jnp.zeros_like(added)
-    state = _shapes.state(op, state, "H, N, N", added.shape, "r", y.dtype)
+    state = checks.state(op, state, "H, N, N", added.shape, "r", y.dtype)
     if jax.typeof(state).manual_axis_type.varying & set(jax.tree.leaves(axis_name)):
         raise ValueError(
             f"{op}: state is that of the whole sequence, so it must be the same on all devices "

@@ -14,7 +14,7 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 import jax
 import pytest
 
-from jax_rwkv.ops import _dispatch, _extension
+from jax_rwkv._binding import dispatch, extension
 
 jax.config.update("jax_num_cpu_devices", 8)
 
@@ -50,11 +50,11 @@ def pytest_configure(config):
 def choose_kernels():
     """Beside a GPU there is no emulator, so that nothing can pass in the kernels' place."""
     if jax.default_backend() == "cpu":
-        _extension.emulator = _extension.Emulator(_emulator_targets)
+        extension.emulator = extension.Emulator(_emulator_targets)
 
 
 def pytest_report_header():
-    where = "the host emulator" if _extension.emulator else jax.devices()[0].device_kind
+    where = "the host emulator" if extension.emulator else jax.devices()[0].device_kind
     return f"jax {jax.__version__}; the CUDA kernels run on {where}"
 
 
@@ -66,8 +66,8 @@ def pytest_runtest_setup(item):
 @pytest.fixture
 def kernels_by_default(monkeypatch):
     """Makes implementation=None take the kernels: on a GPU it does so already."""
-    if _extension.emulator is not None:
-        monkeypatch.setattr(_extension.emulator, "is_default", True)
+    if extension.emulator is not None:
+        monkeypatch.setattr(extension.emulator, "is_default", True)
     jax.clear_caches()  # The choice is made in lowering, which JAX caches.
     yield
     jax.clear_caches()
@@ -84,16 +84,16 @@ def install(monkeypatch):
             nvcc_version=lambda: "13.0.88",
         )
         monkeypatch.setitem(sys.modules, "jax_rwkv._ffi", module if architectures else None)
-        monkeypatch.setattr(_extension, "_compute_capabilities", lambda: [capability])
-        monkeypatch.setattr(_extension, "driver_cuda_version", lambda: driver)
-        monkeypatch.setattr(_extension, "register", lambda platform: None)
-        monkeypatch.setattr(_extension, "emulator", None)
-        monkeypatch.setattr(_dispatch, "_warned", set())
-        _extension.load.cache_clear()
+        monkeypatch.setattr(extension, "_compute_capabilities", lambda: [capability])
+        monkeypatch.setattr(extension, "driver_cuda_version", lambda: driver)
+        monkeypatch.setattr(extension, "register", lambda platform: None)
+        monkeypatch.setattr(extension, "emulator", None)
+        monkeypatch.setattr(dispatch, "_warned", set())
+        extension.load.cache_clear()
         jax.clear_caches()
 
     yield install
-    _extension.load.cache_clear()
+    extension.load.cache_clear()
     jax.clear_caches()
 
 

@@ -6,6 +6,7 @@ import inspect
 import pkgutil
 import re
 import tomllib
+import typing
 from pathlib import Path
 
 import jax_rwkv
@@ -37,7 +38,7 @@ def signature(function):
 def describe(name, value):
     if inspect.ismodule(value):
         yield name
-    elif not callable(value):
+    elif not callable(value) or typing.get_origin(value):
         yield f"{name} = {value!r}"
     elif not inspect.isclass(value):
         yield name + signature(value)

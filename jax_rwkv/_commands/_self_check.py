@@ -12,7 +12,7 @@ import numpy as np
 
 import jax_rwkv
 from jax_rwkv import mhc
-from jax_rwkv.ops._dispatch import default_platform
+from jax_rwkv._binding.dispatch import default_platform
 
 BOUND = 8e-3  # That of 16-bit gradients, in docs/numerics.md.
 # On inputs this small, optimising and tuning take far longer than running.

@@ -12,7 +12,7 @@ from jax_rwkv._commands import common
 from jax_rwkv._commands.common import COUNT, SWITCH
 
 if TYPE_CHECKING:
-    from jax_rwkv.training._devices import OneDevice
+    from jax_rwkv.training import OneDevice
 
 
 def add_arguments(add: Callable[..., None]) -> None:
@@ -46,7 +46,7 @@ def connect(args: argparse.Namespace) -> None:
 
 
 def choose(args: argparse.Namespace) -> "OneDevice":
-    from jax_rwkv.training._devices import DataParallel, OneDevice
+    from jax_rwkv.training import DataParallel, OneDevice
 
     devices = _devices(args)
     if len(devices) == 1:

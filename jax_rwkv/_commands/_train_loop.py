@@ -10,13 +10,10 @@ from pathlib import Path
 import jax
 
 from jax_rwkv._commands.common import report, warn
-from jax_rwkv.checkpoint._destination import free_name, save_somewhere
+from jax_rwkv.checkpoint import free_name, save_somewhere
+from jax_rwkv.data import Batches
 from jax_rwkv.models import RWKV
-from jax_rwkv.training import _processes
-from jax_rwkv.training._batches import Batches
-from jax_rwkv.training._progress import Progress
-from jax_rwkv.training._resume import Checkpoints
-from jax_rwkv.training._trainer import Trainer
+from jax_rwkv.training import Checkpoints, Progress, Trainer, _processes
 
 
 @contextlib.contextmanager

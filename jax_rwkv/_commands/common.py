@@ -63,7 +63,7 @@ def compute_dtype(args: argparse.Namespace) -> str:
 
 
 def choose_tokenizer(named: str | None, source: str, vocab_size: int) -> tokenizer.Tokenizer:
-    from jax_rwkv.checkpoint._sources import locate
+    from jax_rwkv.checkpoint import locate
 
     name = (
         named
@@ -85,8 +85,7 @@ def choose_tokenizer(named: str | None, source: str, vocab_size: int) -> tokeniz
 
 
 def check_out(out: Path, overwrite: bool) -> None:
-    from jax_rwkv.checkpoint._destination import free_name
-    from jax_rwkv.checkpoint._files import check_destination
+    from jax_rwkv.checkpoint import check_destination, free_name
 
     check_destination(out)
     if not overwrite and free_name(out) != out:

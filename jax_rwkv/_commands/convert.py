@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from jax_rwkv.checkpoint._api import convert
+    from jax_rwkv.checkpoint import convert
 
     common.check_out(args.out, args.overwrite)
     config = convert(args.model, args.out, args.dtype)

@@ -8,10 +8,10 @@ import platform
 
 import jax
 
+from jax_rwkv._binding import dispatch, extension
+from jax_rwkv._binding.extension import Obstacle
 from jax_rwkv._commands import _self_check
 from jax_rwkv._commands.common import report
-from jax_rwkv.ops import _dispatch, _extension
-from jax_rwkv.ops._extension import Obstacle
 
 SUMMARY = "Show versions, devices and the implementation that each op uses, and check the ops."
 PACKAGES = ("jax-rwkv", "jax", "jaxlib", "jax-cuda13-plugin", "jax-cuda12-plugin", "flax", "numpy")
@@ -24,13 +24,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     # JAX would otherwise claim most of a GPU that may be in use.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    driver = _extension.driver_cuda_version()
+    driver = extension.driver_cuda_version()
     report("python", f"{platform.python_version()} on {platform.platform()}")
     report("packages", _packages())
     report("kernels", _build())
     report("NVIDIA driver", f"for CUDA {driver[0]}.{driver[1]}" if driver else "none")
     report("devices", _devices())
-    obstacle = _extension.obstacle(_dispatch.default_platform(), required=False)
+    obstacle = extension.obstacle(dispatch.default_platform(), required=False)
     report("implementation", f"xla, since {obstacle.reason}" if obstacle else "cuda")
     for remedy in _remedies(obstacle, driver) if obstacle else ():
         report("remedy", remedy)
@@ -43,7 +43,7 @@ def _packages() -> str:
 
 
 def _build() -> str:
-    module = _extension.load()
+    module = extension.load()
     if isinstance(module, Obstacle):
         return module.reason
     code, ptx = [], []
@@ -63,7 +63,7 @@ def _devices() -> str:
     except RuntimeError as error:
         raise OSError(f"JAX cannot start: {error}") from error
     kinds = [device.device_kind for device in devices]
-    if _dispatch.default_platform() == "cuda":
+    if dispatch.default_platform() == "cuda":
         kinds = [f"{d.device_kind} (sm_{d.compute_capability.replace('.', '')})" for d in devices]
     return ", ".join(f"{count} x {kind}" for kind, count in collections.Counter(kinds).items())
 
@@ -81,7 +81,7 @@ def _remedies(obstacle: Obstacle, driver: tuple[int, int] | None) -> list[str]:
     ]
     extra = "cuda13" if driver[0] >= 13 else "cuda12"
     remedies.append(f"see that JAX has its CUDA support: pip install 'jax[{extra}]'")
-    if isinstance(module := _extension.load(), Obstacle) and module.remedy:
+    if isinstance(module := extension.load(), Obstacle) and module.remedy:
         remedies.append(module.remedy)
     return remedies
 

@@ -19,9 +19,8 @@ from jax_rwkv.ops.wkv7.api import default_implementation
 from jax_rwkv.tokenizer import END_OF_TEXT, Tokenizer
 
 if TYPE_CHECKING:
+    from jax_rwkv.data import Batches, Corpus
     from jax_rwkv.models import RWKV
-    from jax_rwkv.training._batches import Batches
-    from jax_rwkv.training._text import Corpus
 
 SUMMARY = "Train a new RWKV-7 or fine-tune any RWKV on text, save it and print a sample."
 DEFAULT_OUT = Path("rwkv7.pth")
@@ -82,7 +81,7 @@ def _check_flags(args: argparse.Namespace) -> None:
 
 
 def _choose_out(args: argparse.Namespace) -> Path:
-    from jax_rwkv.checkpoint._destination import free_name
+    from jax_rwkv.checkpoint import free_name
 
     out: Path = args.out or (DEFAULT_OUT if args.overwrite else free_name(DEFAULT_OUT))
     if jax.process_index() == 0:  # No other saves.
@@ -91,7 +90,7 @@ def _choose_out(args: argparse.Namespace) -> Path:
 
 
 def _read_corpus(args: argparse.Namespace) -> "Corpus":
-    from jax_rwkv.training._text import read_corpus, read_standard_library
+    from jax_rwkv.data import read_corpus, read_standard_library
 
     corpus = read_corpus(args.data) if args.data else read_standard_library()
     for reason in corpus.skipped[:5]:
@@ -127,7 +126,7 @@ def _make_model(args: argparse.Namespace) -> tuple["RWKV", Tokenizer]:
 
 
 def _tokenize(corpus: "Corpus", tokenizer: Tokenizer, args: argparse.Namespace) -> np.ndarray:
-    from jax_rwkv.training._text import tokenize
+    from jax_rwkv.data import tokenize
 
     tokens, name = tokenize(corpus.documents, tokenizer), args.data or "Python's standard library"
     size = len(tokens) - 1  # The first token is no one's target.
@@ -144,7 +143,7 @@ def _tokenize(corpus: "Corpus", tokenizer: Tokenizer, args: argparse.Namespace) 
 def _split(
     tokens: np.ndarray, model: "RWKV", args: argparse.Namespace
 ) -> tuple["Batches", "Batches | None"]:
-    from jax_rwkv.training._batches import Batches, hold_out
+    from jax_rwkv.data import Batches, hold_out
 
     # A reset empties the state, so only a row's first document would start from a tuned one.
     shape = args.batch_size, args.sequence_length, model.blocks[0].att._tuned_state is None
@@ -191,7 +190,7 @@ def _settings(model: "RWKV", tokens: np.ndarray, rate: float, args: argparse.Nam
     """What a resumed run must share with the one that was stopped."""
     from flax import nnx
 
-    from jax_rwkv.training._resume import fingerprint
+    from jax_rwkv.training import fingerprint
 
     flags = "tune", "quantize", "steps", "batch_size", "sequence_length", "held_out", "seed"
     given = nnx.state(model, nnx.Not(nnx.LoRAParam))
@@ -234,10 +233,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _train(args: argparse.Namespace) -> int:
     from jax_rwkv._commands._train_loop import run_steps
-    from jax_rwkv.training import _processes
-    from jax_rwkv.training._optimizer import optimizer, schedule
-    from jax_rwkv.training._resume import Checkpoints
-    from jax_rwkv.training._trainer import Trainer
+    from jax_rwkv.training import Checkpoints, Trainer, _processes, optimizer, schedule
 
     with _processes.all_or_none():
         devices = _train_devices.choose(args)

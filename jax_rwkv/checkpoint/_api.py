@@ -11,13 +11,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jax_rwkv import Implementation
 from jax_rwkv.checkpoint import _architecture, _files, _layouts, _official, _sources
 from jax_rwkv.checkpoint._tensors import BadCheckpointError, Tensors
 from jax_rwkv.models import RWKV, Config
-from jax_rwkv.ops._dispatch import Implementation
 
 
-def _abstract_model(config: Config, options: dict[str, Any]) -> RWKV:
+def abstract_model(config: Config, options: dict[str, Any]) -> RWKV:
     # Blocks differ only in their initial values, so tracing one of them is enough.
     shallow = dataclasses.replace(config, num_layers=1)
     model: RWKV = nnx.eval_shape(lambda: RWKV(shallow, **options, rngs=nnx.Rngs(0)))
@@ -37,7 +37,7 @@ def _opened(source: str | os.PathLike[str], **options: Any) -> Iterator[tuple[RW
         with _files.read_shards(paths, name_files=paths[0].name != Path(source).name) as stored:
             tensors = _layouts.to_official(stored)
             config = _architecture.infer_config(tensors)
-            model = _abstract_model(config, options)
+            model = abstract_model(config, options)
             if f"blocks.0.att.{model.blocks[0].att._tuned_state_name}" in tensors:
                 for block in model.blocks:
                     block.att._add_tuned_state()

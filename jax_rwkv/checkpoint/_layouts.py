@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from jax_rwkv.checkpoint._tensors import BadCheckpointError, LazyTensor, Tensors
-from jax_rwkv.ops.layer.reference import LAYER_NORM_EPSILON
+from jax_rwkv.ops.rwkv7_block import LAYER_NORM_EPSILON
 
 # A layout is known by its name for the embedding. Its substitutions apply in order.
 LAYOUTS: dict[str, list[tuple[str, str]]] = {

@@ -11,10 +11,10 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jax_rwkv import quantize
 from jax_rwkv.checkpoint._tensors import BadCheckpointError, LazyTensor, Tensors, some
 from jax_rwkv.models import RWKV
-from jax_rwkv.nn._linear import LoRALinear, QuantizedLinear
-from jax_rwkv.ops.mm8.matrix import quantize
+from jax_rwkv.nn import LoRALinear, QuantizedLinear
 
 TRANSPOSE_STRIP = 64
 CPU_ALIGNMENT = 64

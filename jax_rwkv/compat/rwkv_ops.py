@@ -15,9 +15,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_rwkv import mhc, wkv6, wkv6_step, wkv7, wkv7_step
-from jax_rwkv.ops import _shapes
-from jax_rwkv.ops._dispatch import Implementation
+from jax_rwkv import Implementation, mhc, wkv6, wkv6_step, wkv7, wkv7_step
+from jax_rwkv.ops import checks
 
 __all__ = [
     "RWKV6_OP",
@@ -93,7 +92,7 @@ def get_rnn_generalized_delta_rule(
 ) -> Callable[..., Any]:
     """The op, for any head size. "native" is pure JAX; the other types take the kernel on a GPU."""
     op = "get_generalized_delta_rule"
-    _shapes.count(op, "HEAD_SIZE", HEAD_SIZE)
+    checks.count(op, "HEAD_SIZE", HEAD_SIZE)
     if (kind := str(KERNEL_TYPE).lower()) not in _KERNEL_TYPES:
         raise ValueError(
             f"{op}: KERNEL_TYPE must be one of {', '.join(_KERNEL_TYPES)}; got {KERNEL_TYPE!r}."
@@ -105,7 +104,7 @@ class RWKV6_OP:
     """WKV-6. A sequence may have any length: `max_sequence_length` and `ops_loop` do nothing."""
 
     def __init__(self, head_size: int, max_sequence_length: int, ops_loop: bool = False) -> None:
-        self.head_size = _shapes.count("RWKV6_OP", "head_size", head_size)
+        self.head_size = checks.count("RWKV6_OP", "head_size", head_size)
 
     def __call__(
         self,
@@ -150,7 +149,7 @@ class RWKV6_OP:
 
 def mhc_sinkhorn_knopp(inp: ArrayLike, num_iters: int = 20, eps: float = 1e-8) -> Array:
     """`mhc.sinkhorn_knopp`, in the dtype of `inp`."""
-    inp = _shapes.as_array("mhc_sinkhorn_knopp", "inp", inp)
+    inp = checks.as_array("mhc_sinkhorn_knopp", "inp", inp)
     return mhc.sinkhorn_knopp(inp, num_iters, eps).astype(inp.dtype)
 
 
@@ -162,21 +161,21 @@ def mhc_rmsnorm(inp: ArrayLike, eps: float = 1e-5) -> Array:
 def mhc_stream_aggregate(inp: ArrayLike, H_pre: ArrayLike) -> Array:
     """`mhc.stream_aggregate`; `H_pre` may also be one [n] for all tokens."""
     op = "mhc_stream_aggregate"
-    x = _shapes.tokens(op, "inp", inp, "n, C")
+    x = checks.tokens(op, "inp", inp, "n, C")
     return mhc.stream_aggregate(x, _per_token(_wide(op, "H_pre", H_pre, "n", x), x.shape[:-2]))
 
 
 def mhc_stream_distribute(inp: ArrayLike, H_post: ArrayLike) -> Array:
     """`mhc.stream_distribute`; `H_post` may also be one [n] for all tokens."""
     op = "mhc_stream_distribute"
-    y = _shapes.tokens(op, "inp", inp, "C")
+    y = checks.tokens(op, "inp", inp, "C")
     return mhc.stream_distribute(y, _per_token(_wide(op, "H_post", H_post, "n", y), y.shape[:-1]))
 
 
 def mhc_stream_mix(inp: ArrayLike, M: ArrayLike) -> Array:
     """`mhc.stream_mix`."""
     op = "mhc_stream_mix"
-    x = _shapes.tokens(op, "inp", inp, "n, C")
+    x = checks.tokens(op, "inp", inp, "n, C")
     return mhc.stream_mix(x, _wide(op, "M", M, "n, n", x))
 
 
@@ -190,7 +189,7 @@ def mhc_pre_op(
 ) -> tuple[Array, Array, Array]:
     """`mhc.pre_op`."""
     op = "mhc_pre_op"
-    x = _shapes.tokens(op, "x_expanded", x_expanded, "n, C")
+    x = checks.tokens(op, "x_expanded", x_expanded, "n, C")
     raw = {"h_pre_raw": h_pre_raw, "h_post_raw": h_post_raw, "h_res_raw": h_res_raw}
     pre, post, res = (_wide(op, name, h, "n", x) for name, h in raw.items())
     return mhc.pre_op(x, pre, post, res, num_iters, eps)
@@ -208,30 +207,30 @@ def mhc_post_op(
 
 def _common(op: str, **named: ArrayLike) -> tuple[list[Array], np.dtype[Any]]:
     """The arrays in the narrowest dtype that holds them all, and the first one's own dtype."""
-    arrays = [_shapes.tokens(op, name, x, "C") for name, x in named.items()]
+    arrays = [checks.tokens(op, name, x, "C") for name, x in named.items()]
     dtypes = {x.dtype for x in arrays}
     common = (
-        arrays[0].dtype if len(dtypes) == 1 else np.result_type(*map(_shapes.state_dtype, dtypes))
+        arrays[0].dtype if len(dtypes) == 1 else np.result_type(*map(checks.state_dtype, dtypes))
     )
     return [x.astype(common) for x in arrays], arrays[0].dtype
 
 
 def _wide(op: str, name: str, x: ArrayLike, axes: str, beside: Array) -> Array:
     """A state or a coefficient, widened to the dtype of the arithmetic on `beside`."""
-    x, dtype = _shapes.tokens(op, name, x, axes), _shapes.state_dtype(beside.dtype)
+    x, dtype = checks.tokens(op, name, x, axes), checks.state_dtype(beside.dtype)
     return x.astype(dtype) if x.dtype.itemsize < dtype.itemsize else x
 
 
 def _log_decay(op: str, w: ArrayLike) -> Array:
-    w = _shapes.tokens(op, "w", w, "C")
-    return -jnp.exp(w.astype(_shapes.state_dtype(w.dtype)))
+    w = checks.tokens(op, "w", w, "C")
+    return -jnp.exp(w.astype(checks.state_dtype(w.dtype)))
 
 
 def _check_inputs(op: str, axes: str, named: dict[str, Array]) -> None:
     """Names a wrong shape as the caller wrote it, before it is transposed or reshaped."""
-    (r,) = _shapes.activations(op, axes, {"r": named["r"]})
+    (r,) = checks.activations(op, axes, {"r": named["r"]})
     for name, x in named.items():
-        _shapes.check_shape(op, name, x, axes, r.shape, "r")
+        checks.check_shape(op, name, x, axes, r.shape, "r")
 
 
 def _recur(

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_rwkv.generation._sampling import Method, Rules, draw
-from jax_rwkv.models.rwkv import State
+from jax_rwkv.models import State
 
 LONGEST_BURST = 64
 FINISHED = -1  # In place of a token: the row has stopped.

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_rwkv.nn._sizes import checked_size
+from jax_rwkv.nn import checked_size
 from jax_rwkv.tokenizer import END_OF_TEXT
 
 

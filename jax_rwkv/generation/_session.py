@@ -10,10 +10,8 @@ import numpy as np
 from jax_rwkv.generation import _programs
 from jax_rwkv.generation._programs import FINISHED, LONGEST_BURST, NOT_FINITE, Memory, Progress
 from jax_rwkv.generation._sampling import Sampling, prepare
-from jax_rwkv.models import RWKV, BlockState
-from jax_rwkv.models._inputs import check_state
-from jax_rwkv.models.rwkv import State
-from jax_rwkv.nn._sizes import checked_size
+from jax_rwkv.models import RWKV, BlockState, State, check_state
+from jax_rwkv.nn import checked_size
 
 Prompts = Sequence[Sequence[int]]
 DEFAULT_SAMPLING = Sampling()

@@ -4,8 +4,9 @@ from jax_rwkv._extras import require_nn
 
 require_nn()
 
-from jax_rwkv.models.config import Config  # noqa: E402
-from jax_rwkv.models.rwkv import RWKV  # noqa: E402
-from jax_rwkv.nn.sequence import BlockState  # noqa: E402
+from jax_rwkv.models._inputs import check_state as check_state
+from jax_rwkv.models.config import Config
+from jax_rwkv.models.rwkv import RWKV, State as State
+from jax_rwkv.nn import BlockState
 
 __all__ = ["RWKV", "BlockState", "Config"]

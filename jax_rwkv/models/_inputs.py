@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_rwkv.nn import _inputs
-from jax_rwkv.nn.sequence import BlockState, Flags
+from jax_rwkv.nn import BlockState, Flags, arguments
 
 
 def _is_known(array: Any) -> bool:
@@ -28,14 +27,14 @@ def _check_ids(tokens: np.ndarray, mask: np.ndarray | None, vocab_size: int) -> 
 
 
 def check_tokens(tokens: Any, mask: Any, reset: Any, vocab_size: int) -> tuple[jax.Array, Flags]:
-    tokens = _inputs.as_array("RWKV", "tokens", tokens)
+    tokens = arguments.as_array("RWKV", "tokens", tokens)
     if not jnp.issubdtype(tokens.dtype, jnp.integer):
         raise TypeError(f"RWKV: tokens must be integer ids; got {tokens.dtype}.")
     if tokens.ndim != 2:
         hint = " For one sequence, pass tokens[None]." if tokens.ndim == 1 else ""
         raise ValueError(f"RWKV: tokens must be [B, T]; got {tokens.shape}.{hint}")
-    mask = _inputs.check_flags("RWKV", "mask", mask, tokens.shape)
-    reset = _inputs.check_flags("RWKV", "reset", reset, tokens.shape)
+    mask = arguments.check_flags("RWKV", "mask", mask, tokens.shape)
+    reset = arguments.check_flags("RWKV", "reset", reset, tokens.shape)
     if _is_known(tokens) and _is_known(mask):
         _check_ids(np.asarray(tokens), None if mask is None else np.asarray(mask), vocab_size)
     ids = jnp.asarray(tokens)
@@ -54,6 +53,6 @@ def check_state(state: Any, like: Sequence[BlockState], rows: jax.Array) -> tupl
             f"RWKV: state must hold {len(like)} blocks to match the model; got {len(state)}."
         )
     return tuple(
-        _inputs.check_state("RWKV", f"state[{layer}]", given, like[layer], rows)
+        arguments.check_state("RWKV", f"state[{layer}]", given, like[layer], rows)
         for layer, given in enumerate(state)
     )

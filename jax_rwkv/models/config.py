@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from jax_rwkv.nn._sizes import block_sizes, checked_size, choose_sizes
+from jax_rwkv.nn import block_sizes, checked_size, choose_sizes
 
 SUPPORTED_VERSIONS = (4, 5, 6, 7)
 

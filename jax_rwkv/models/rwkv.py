@@ -9,14 +9,25 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_rwkv import Implementation
 from jax_rwkv.models._inputs import check_state, check_tokens
 from jax_rwkv.models.config import Config
-from jax_rwkv.nn import rwkv4, rwkv5, rwkv6, rwkv7
-from jax_rwkv.nn._inputs import row_sharding
-from jax_rwkv.nn._layers import Block
-from jax_rwkv.nn.common import LayerNorm, Numerics, float_dtype, orthogonal, uniform
-from jax_rwkv.nn.sequence import BlockState, Flags, zero_padding
-from jax_rwkv.ops._dispatch import Implementation
+from jax_rwkv.nn import (
+    Block,
+    BlockState,
+    Flags,
+    LayerNorm,
+    Numerics,
+    float_dtype,
+    orthogonal,
+    row_sharding,
+    rwkv4,
+    rwkv5,
+    rwkv6,
+    rwkv7,
+    uniform,
+    zero_padding,
+)
 
 State = tuple[BlockState, ...]
 EMBEDDING_RANGE = 1e-4

@@ -4,9 +4,29 @@ from jax_rwkv._extras import require_nn
 
 require_nn()
 
-from jax_rwkv.nn import rwkv4, rwkv5, rwkv6, rwkv7  # noqa: E402
-from jax_rwkv.nn.hyper_connection import HyperConnection, merge_streams, widen_streams  # noqa: E402
-from jax_rwkv.nn.sequence import BlockState, TimeMixState  # noqa: E402
+from jax_rwkv.nn import rwkv4, rwkv5, rwkv6, rwkv7
+from jax_rwkv.nn._hyper_connection import HyperConnection, merge_streams, widen_streams
+from jax_rwkv.nn._layers import Block as Block, TunedState as TunedState
+from jax_rwkv.nn._linear import LoRALinear as LoRALinear, QuantizedLinear as QuantizedLinear
+from jax_rwkv.nn._numerics import (
+    LayerNorm as LayerNorm,
+    Numerics as Numerics,
+    float_dtype as float_dtype,
+    orthogonal as orthogonal,
+    uniform as uniform,
+)
+from jax_rwkv.nn._sequence import (
+    BlockState,
+    Flags as Flags,
+    TimeMixState,
+    zero_padding as zero_padding,
+)
+from jax_rwkv.nn._sizes import (
+    block_sizes as block_sizes,
+    checked_size as checked_size,
+    choose_sizes as choose_sizes,
+)
+from jax_rwkv.nn.arguments import row_sharding as row_sharding
 
 __all__ = [
     "BlockState",

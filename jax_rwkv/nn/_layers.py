@@ -10,11 +10,11 @@ import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_rwkv.nn import _inputs, _sizes
-from jax_rwkv.nn.common import LayerNorm, Numerics, float_dtype
-from jax_rwkv.nn.sequence import BlockState, Flags, TimeMixState, zero_padding
-from jax_rwkv.ops._dispatch import Implementation
-from jax_rwkv.ops.layer.reference import token_shift
+from jax_rwkv import Implementation
+from jax_rwkv.nn import _sizes, arguments
+from jax_rwkv.nn._numerics import LayerNorm, Numerics, float_dtype
+from jax_rwkv.nn._sequence import BlockState, Flags, TimeMixState, zero_padding
+from jax_rwkv.ops.rwkv7_block import token_shift
 
 StateT = TypeVar("StateT")
 
@@ -138,18 +138,18 @@ class Layer(nnx.Module, Generic[StateT]):
         self, x: Any, state: Any, mask: Any, reset: Any
     ) -> tuple[jax.Array, StateT, Flags]:
         name = self._name
-        x = _inputs.as_array(name, "x", x)
+        x = arguments.as_array(name, "x", x)
         if not jnp.issubdtype(x.dtype, jnp.floating):
             raise TypeError(f"{name}: x must be floating-point; got {x.dtype}.")
         if x.ndim != 3 or x.shape[2] != self.width:
             raise ValueError(f"{name}: x must be [B, T, {self.width}]; got {x.shape}.")
         x, start = jnp.asarray(x), self._initial_state()
         flags = Flags.for_rows(
-            _inputs.check_flags(name, "mask", mask, x.shape[:2]),
-            _inputs.check_flags(name, "reset", reset, x.shape[:2]),
+            arguments.check_flags(name, "mask", mask, x.shape[:2]),
+            arguments.check_flags(name, "reset", reset, x.shape[:2]),
             x,
         )
-        state = _inputs.check_state(name, "state", start if state is None else state, start, x)
+        state = arguments.check_state(name, "state", start if state is None else state, start, x)
         return zero_padding(x, flags.mask), state, flags
 
     def _shift(

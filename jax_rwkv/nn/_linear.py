@@ -7,10 +7,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jax_rwkv.nn.common import Numerics
-from jax_rwkv.ops._dispatch import Implementation
-from jax_rwkv.ops.mm8.api import mm8
-from jax_rwkv.ops.mm8.matrix import QuantizedMatrix, dequantize
+from jax_rwkv import Implementation, QuantizedMatrix, dequantize, mm8
+from jax_rwkv.nn._numerics import Numerics
 
 
 class Quantized(nnx.Variable[jax.Array]):

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.nn.initializers import zeros
 
+from jax_rwkv import wkv4, wkv4_step
 from jax_rwkv.nn import _gated, _layers
 from jax_rwkv.nn._layers import Blueprint
-from jax_rwkv.nn.common import orthogonal
-from jax_rwkv.nn.sequence import Flags
-from jax_rwkv.ops.wkv4.api import wkv4, wkv4_step
+from jax_rwkv.nn._numerics import orthogonal
+from jax_rwkv.nn._sequence import Flags
 
 __all__ = ["Block", "ChannelMix", "TimeMix"]
 

@@ -5,10 +5,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_rwkv import wkv5, wkv6_step
 from jax_rwkv.nn import _gated, _layers
 from jax_rwkv.nn._layers import Blueprint
-from jax_rwkv.nn.sequence import Flags
-from jax_rwkv.ops.wkv6.api import wkv5, wkv6_step
+from jax_rwkv.nn._sequence import Flags
 
 __all__ = ["Block", "ChannelMix", "TimeMix"]
 

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.nn.initializers import zeros
 
+from jax_rwkv import wkv6, wkv6_step
 from jax_rwkv.nn import _gated, _layers
 from jax_rwkv.nn._layers import Blueprint
-from jax_rwkv.nn.common import channels, uniform
-from jax_rwkv.nn.sequence import Flags, weigh_previous, zero_padding
-from jax_rwkv.ops.wkv6.api import wkv6, wkv6_step
+from jax_rwkv.nn._numerics import channels, uniform
+from jax_rwkv.nn._sequence import Flags, weigh_previous, zero_padding
 
 __all__ = ["Block", "ChannelMix", "TimeMix"]
 

@@ -9,12 +9,12 @@ from flax import nnx
 from jax.nn.initializers import zeros
 from jax.typing import ArrayLike
 
+from jax_rwkv import wkv7, wkv7_step
 from jax_rwkv.nn import _layers
 from jax_rwkv.nn._layers import Blueprint, StateT
-from jax_rwkv.nn.common import HeadNorm, LayerNorm, orthogonal, squared_relu
-from jax_rwkv.nn.sequence import BlockState, Flags, TimeMixState, weigh_previous, zero_padding
-from jax_rwkv.ops.layer import api as fused
-from jax_rwkv.ops.wkv7.api import wkv7, wkv7_step
+from jax_rwkv.nn._numerics import HeadNorm, LayerNorm, orthogonal, squared_relu
+from jax_rwkv.nn._sequence import BlockState, Flags, TimeMixState, weigh_previous, zero_padding
+from jax_rwkv.ops import rwkv7_block as fused
 
 __all__ = ["Block", "ChannelMix", "TimeMix"]
 

@@ -3,9 +3,7 @@
 from flax import nnx
 
 from jax_rwkv.models import RWKV
-from jax_rwkv.nn._layers import TunedState
-from jax_rwkv.nn._linear import LoRALinear, QuantizedLinear
-from jax_rwkv.nn._sizes import checked_size
+from jax_rwkv.nn import LoRALinear, QuantizedLinear, TunedState, checked_size
 
 
 def add_lora(model: RWKV, rank: int, *, rngs: nnx.Rngs) -> nnx.filterlib.Filter:

@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
-from jax_rwkv.training._batches import PADDING
+from jax_rwkv.data import PADDING
 
 AXIS = "data"
 

@@ -7,9 +7,9 @@ import jax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_rwkv.ops import _dispatch, _shapes
-from jax_rwkv.ops._dispatch import Implementation, Plan
-from jax_rwkv.ops._sharding import common_placement
+from jax_rwkv._binding import common_placement, dispatch
+from jax_rwkv._binding.dispatch import Implementation, Plan
+from jax_rwkv.ops import checks
 from jax_rwkv.ops.mhc import cuda, reference
 
 
@@ -26,7 +26,7 @@ def sinkhorn_knopp(
     step is a softmax, so that no row underflows. The gradient is that of these very steps.
     """
     op = "mhc.sinkhorn_knopp"
-    logits = _shapes.tokens(op, "logits", logits, "n, n")
+    logits = checks.tokens(op, "logits", logits, "n, n")
     if logits.shape[-1] != logits.shape[-2]:
         raise ValueError(f"{op}: logits must be [..., n, n]; got shape {logits.shape}.")
     plan = _plan(op, implementation, logits, logits.shape[-1])
@@ -39,8 +39,8 @@ def rmsnorm(
 ) -> Array:
     """`x / sqrt(mean(x^2, -1) + eps)`, for `x` [..., C]."""
     op = "mhc.rmsnorm"
-    x = _shapes.tokens(op, "x", x, "C")
-    eps = _shapes.number(op, "eps", eps, may_be_zero=True)
+    x = checks.tokens(op, "x", x, "C")
+    eps = checks.number(op, "eps", eps, may_be_zero=True)
     y: Array = _rmsnorm(op, _plan(op, implementation, x, 1), x, eps)
     return y
 
@@ -54,7 +54,7 @@ def stream_aggregate(
     """
     op = "mhc.stream_aggregate"
     implementation = "xla" if implementation is None else implementation
-    x = _shapes.tokens(op, "x", x, "n, C")
+    x = checks.tokens(op, "x", x, "n, C")
     h_pre = _per_stream(op, "h_pre", h_pre, x)
     y: Array = _aggregate(op, _plan(op, implementation, x, x.shape[-2]), x, h_pre)
     return y
@@ -65,9 +65,9 @@ def stream_distribute(
 ) -> Array:
     """`h_post[i] y`, [..., n, C], for `y` [..., C] and `h_post` [..., n]."""
     op = "mhc.stream_distribute"
-    y = _shapes.tokens(op, "y", y, "C")
-    n = _shapes.tokens(op, "h_post", h_post, "n").shape[-1]
-    h_post = _shapes.coefficient(op, "h_post", h_post, "..., n", (*y.shape[:-1], n), "y", y.dtype)
+    y = checks.tokens(op, "y", y, "C")
+    n = checks.tokens(op, "h_post", h_post, "n").shape[-1]
+    h_post = checks.coefficient(op, "h_post", h_post, "..., n", (*y.shape[:-1], n), "y", y.dtype)
     x: Array = _distribute(op, _plan(op, implementation, y, n), y, h_post)
     return x
 
@@ -77,7 +77,7 @@ def stream_mix(
 ) -> Array:
     """`sum_j h_res[i, j] x[j]`, for `x` [..., n, C] and `h_res` [..., n, n] or one [n, n]."""
     op = "mhc.stream_mix"
-    x = _shapes.tokens(op, "x", x, "n, C")
+    x = checks.tokens(op, "x", x, "n, C")
     mixed: Array = _mix(op, _plan(op, implementation, x, x.shape[-2]), x, _matrix(op, h_res, x))
     return mixed
 
@@ -105,13 +105,13 @@ def pre_op(
         `h_post = 2 * sigmoid(h_post_raw)` and `h_res = sinkhorn_knopp(h_res_raw)`.
     """
     op = "mhc.pre_op"
-    x = _shapes.tokens(op, "x", x, "n, C")
+    x = checks.tokens(op, "x", x, "n, C")
     *lead, n, _ = x.shape
     h_pre_raw = _per_stream(op, "h_pre_raw", h_pre_raw, x)
     h_post_raw = _per_stream(op, "h_post_raw", h_post_raw, x)
-    flat = _shapes.as_array(op, "h_res_raw", h_res_raw).ndim < x.ndim
+    flat = checks.as_array(op, "h_res_raw", h_res_raw).ndim < x.ndim
     axes, shape = ("..., n * n", (*lead, n * n)) if flat else ("..., n, n", (*lead, n, n))
-    h_res_raw = _shapes.coefficient(op, "h_res_raw", h_res_raw, axes, shape, "x", x.dtype)
+    h_res_raw = checks.coefficient(op, "h_res_raw", h_res_raw, axes, shape, "x", x.dtype)
     plan, static = _plan(op, implementation, x, n), _iterations(op, num_iters, eps)
     result: tuple[Array, Array, Array] = _pre(
         op, plan, x, h_pre_raw, h_post_raw, h_res_raw, **static
@@ -136,8 +136,8 @@ def post_op(
         h_res: [..., n, n] or one [n, n].
     """
     op = "mhc.post_op"
-    x, y = _shapes.tokens(op, "x", x, "n, C"), _shapes.as_array(op, "y", y)
-    _shapes.check_shape(op, "y", y, "..., C", (*x.shape[:-2], x.shape[-1]), "x")
+    x, y = checks.tokens(op, "x", x, "n, C"), checks.as_array(op, "y", y)
+    checks.check_shape(op, "y", y, "..., C", (*x.shape[:-2], x.shape[-1]), "x")
     if y.dtype != x.dtype:
         raise TypeError(
             f"{op}: y must be {x.dtype} to match x; got {y.dtype}. Cast x, y to one dtype."
@@ -148,34 +148,34 @@ def post_op(
 
 
 def _per_stream(op: str, name: str, h: ArrayLike, x: Array) -> Array:
-    return _shapes.coefficient(op, name, h, "..., n", x.shape[:-1], "x", x.dtype)
+    return checks.coefficient(op, name, h, "..., n", x.shape[:-1], "x", x.dtype)
 
 
 def _matrix(op: str, h_res: ArrayLike, x: Array) -> Array:
     *lead, n, _ = x.shape
-    if _shapes.as_array(op, "h_res", h_res).ndim == 2:
-        return _shapes.coefficient(op, "h_res", h_res, "n, n", (n, n), "x", x.dtype)
-    return _shapes.coefficient(op, "h_res", h_res, "..., n, n", (*lead, n, n), "x", x.dtype)
+    if checks.as_array(op, "h_res", h_res).ndim == 2:
+        return checks.coefficient(op, "h_res", h_res, "n, n", (n, n), "x", x.dtype)
+    return checks.coefficient(op, "h_res", h_res, "..., n, n", (*lead, n, n), "x", x.dtype)
 
 
 def _iterations(op: str, num_iters: int, eps: float) -> dict[str, float]:
     return {
-        "num_iters": _shapes.count(op, "num_iters", num_iters),
-        "eps": _shapes.number(op, "eps", eps, may_be_zero=True),
+        "num_iters": checks.count(op, "num_iters", num_iters),
+        "eps": checks.number(op, "eps", eps, may_be_zero=True),
     }
 
 
 def _plan(op: str, implementation: Implementation | None, x: Array, streams: int) -> Plan:
     if streams == 0:
         raise ValueError(f"{op}: there must be at least one stream; got n = 0.")
-    limit = _dispatch.dtype_limit(x.dtype)
+    limit = dispatch.dtype_limit(x.dtype)
     if streams > cuda.MAX_STREAMS:
         limit = f"the CUDA kernel takes up to {cuda.MAX_STREAMS} streams; got {streams}"
-    return _dispatch.plan(op, implementation, limit)
+    return dispatch.plan(op, implementation, limit)
 
 
 def _widen(h: Array, beside: Array) -> Array:
-    return h.astype(_shapes.state_dtype(beside.dtype))
+    return h.astype(checks.state_dtype(beside.dtype))
 
 
 def _run(
@@ -184,7 +184,7 @@ def _run(
     if plan.implementation == "cuda" and x.size:
         (out,) = kernel(op)(x, *rest, required=plan.required, **static)
     else:
-        (out,) = fallback(_dispatch.warn_on_gpu(op, plan, x), *rest, **static)
+        (out,) = fallback(dispatch.warn_on_gpu(op, plan, x), *rest, **static)
     result: Array = out
     return result
 

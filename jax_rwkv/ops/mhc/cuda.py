@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from jax_rwkv.ops._custom_call import custom_call
-from jax_rwkv.ops._primitive import Kernel
+from jax_rwkv._binding import Kernel, custom_call
 from jax_rwkv.ops.mhc import reference
 
 MAX_STREAMS = 8

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_rwkv.ops._shapes import state_dtype
+from jax_rwkv.ops.checks import state_dtype
 
 
 def mix(x: Array, h: Array, y: Array | None, g: Array | None) -> list[Array]:

@@ -5,13 +5,12 @@ from functools import partial
 import jax
 import numpy as np
 from jax import Array
-from jax.sharding import NamedSharding
-from jax.sharding import PartitionSpec as P
+from jax.sharding import NamedSharding, PartitionSpec as P
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_rwkv.ops import _dispatch, _shapes
-from jax_rwkv.ops._dispatch import Implementation, Plan
-from jax_rwkv.ops._sharding import common_placement
+from jax_rwkv._binding import common_placement, dispatch
+from jax_rwkv._binding.dispatch import Implementation, Plan
+from jax_rwkv.ops import checks
 from jax_rwkv.ops.mm8 import cuda, matrix, reference, xla
 from jax_rwkv.ops.mm8.matrix import QuantizedMatrix
 
@@ -40,11 +39,11 @@ def mm8(
         [..., out].
     """
     op = "mm8"
-    x, q = _shapes.tokens(op, "x", x, "in"), matrix.checked(op, q)
-    _shapes.check_shape(op, "x", x, "..., in", (*x.shape[:-1], q.values.shape[0]), "q.values")
-    out_dtype = x.dtype if out_dtype is None else _shapes.float_dtype(op, "out_dtype", out_dtype)
-    limit = _dispatch.dtype_limit(x.dtype) or _dispatch.dtype_limit(out_dtype)
-    y: Array = _product(x, q, out_dtype, _dispatch.plan(op, implementation, limit))
+    x, q = checks.tokens(op, "x", x, "in"), matrix.checked(op, q)
+    checks.check_shape(op, "x", x, "..., in", (*x.shape[:-1], q.values.shape[0]), "q.values")
+    out_dtype = x.dtype if out_dtype is None else checks.float_dtype(op, "out_dtype", out_dtype)
+    limit = dispatch.dtype_limit(x.dtype) or dispatch.dtype_limit(out_dtype)
+    y: Array = _product(x, q, out_dtype, dispatch.plan(op, implementation, limit))
     return y
 
 
@@ -72,7 +71,7 @@ def _product(x: Array, q: QuantizedMatrix, out_dtype: DTypeLike, plan: Plan) -> 
 
 
 def _local_product(x: Array, q: QuantizedMatrix, out_dtype: DTypeLike, plan: Plan) -> Array:
-    x = _dispatch.warn_on_gpu("mm8", plan, common_placement("mm8", "", [x, *q]).put(x, ""))
+    x = dispatch.warn_on_gpu("mm8", plan, common_placement("mm8", "", [x, *q]).put(x, ""))
     if plan.implementation == "cuda" and x.size and q.values.size:
         dtypes = (x.dtype, np.dtype(out_dtype))
         return cuda.product(x, *q, required=plan.required, dtypes=dtypes)[0]

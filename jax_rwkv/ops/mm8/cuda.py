@@ -9,9 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jax_rwkv.ops._custom_call import custom_call
-from jax_rwkv.ops._primitive import LinearKernel
-from jax_rwkv.ops._split import Axes, split_call
+from jax_rwkv._binding import Axes, LinearKernel, custom_call, split_call
 from jax_rwkv.ops.mm8 import xla
 from jax_rwkv.ops.mm8.matrix import QuantizedMatrix, expand
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_rwkv.ops import _shapes
+from jax_rwkv.ops import checks
 
 
 class QuantizedMatrix(NamedTuple):
@@ -29,7 +29,7 @@ def quantize(weight: ArrayLike) -> QuantizedMatrix:
     The offsets and scales are float32 (float64 for a float64 matrix). A row or column with no
     range left gets the scale 0, where the official recipe divides by 0.
     """
-    (weight,) = _shapes.activations("quantize", "in, out", {"weight": weight})
+    (weight,) = checks.activations("quantize", "in, out", {"weight": weight})
     if weight.size == 0:
         raise ValueError(f"quantize: weight must not be empty; got shape {weight.shape}.")
     q: QuantizedMatrix = _quantize(weight)
@@ -39,7 +39,7 @@ def quantize(weight: ArrayLike) -> QuantizedMatrix:
 def dequantize(q: QuantizedMatrix, dtype: DTypeLike = jnp.float32) -> Array:
     """The [in, out] matrix that `q` stands for, computed in float32 or more and rounded once."""
     weight: Array = expand(
-        checked("dequantize", q), _shapes.float_dtype("dequantize", "dtype", dtype)
+        checked("dequantize", q), checks.float_dtype("dequantize", "dtype", dtype)
     )
     return weight
 
@@ -50,7 +50,7 @@ def checked(op: str, q: QuantizedMatrix) -> QuantizedMatrix:
         raise TypeError(
             f"{op}: q must be a QuantizedMatrix; got {type(q).__name__}. Pass quantize(weight)."
         )
-    fields = {name: _shapes.as_array(op, f"q.{name}", x) for name, x in q._asdict().items()}
+    fields = {name: checks.as_array(op, f"q.{name}", x) for name, x in q._asdict().items()}
     values = fields["values"]
     if values.dtype != jnp.uint8:
         raise TypeError(f"{op}: q.values must be uint8; got {values.dtype}.")
@@ -58,15 +58,15 @@ def checked(op: str, q: QuantizedMatrix) -> QuantizedMatrix:
         raise ValueError(f"{op}: q.values must be [in, out]; got shape {values.shape}.")
     for name, axis in (("mx", 1), ("rx", 1), ("my", 0), ("ry", 0)):
         x, size = fields[name], values.shape[axis]
-        _shapes.check_shape(op, f"q.{name}", x, ("in", "out")[axis], (size,), "q.values")
-        _shapes.float_dtype(op, f"q.{name}", x.dtype)
+        checks.check_shape(op, f"q.{name}", x, ("in", "out")[axis], (size,), "q.values")
+        checks.float_dtype(op, f"q.{name}", x.dtype)
     return QuantizedMatrix(**fields)
 
 
 @partial(jax.jit, static_argnames="dtype")
 def expand(q: QuantizedMatrix, dtype: DTypeLike) -> Array:
     """`dequantize`, without the checks."""
-    wide = _shapes.state_dtype(dtype)
+    wide = checks.state_dtype(dtype)
     values, mx, rx, my, ry = (x.astype(wide) for x in q)
     return ((values + 0.5) * ry[:, None] * rx[None] + my[:, None] + mx[None]).astype(dtype)
 
@@ -87,7 +87,7 @@ def _divide(x: Array, divisor: Array) -> Array:
 
 @jax.jit
 def _quantize(weight: Array) -> QuantizedMatrix:
-    rest = weight.astype(_shapes.state_dtype(weight.dtype))
+    rest = weight.astype(checks.state_dtype(weight.dtype))
     offsets, ranges = {}, {}
     for axis in (1, 0) if rest.shape[0] > rest.shape[1] else (0, 1):
         offsets[axis] = rest.min(axis)

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jax_rwkv.ops._shapes import state_dtype
+from jax_rwkv.ops.checks import state_dtype
 from jax_rwkv.ops.mm8.matrix import QuantizedMatrix, expand
 
 

@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_rwkv.ops import _dispatch, _shapes
-from jax_rwkv.ops._dispatch import Implementation, Plan
-from jax_rwkv.ops._sharding import common_placement
+from jax_rwkv._binding import common_placement, dispatch
+from jax_rwkv._binding.dispatch import Implementation, Plan
+from jax_rwkv.ops import checks
 from jax_rwkv.ops.rope import cuda, reference, xla
 
 
@@ -44,17 +44,17 @@ def rope(
         An array like `x`.
     """
     op = "rope"
-    (x,) = _shapes.activations(op, "B, T, H, N", {"x": x})
+    (x,) = checks.activations(op, "B, T, H, N", {"x": x})
     positions = None if positions is None else _check_positions(positions, x.shape[:2])
-    base = _shapes.number(op, "base", base, may_be_zero=False)
+    base = checks.number(op, "base", base, may_be_zero=False)
     size = x.shape[-1]
-    rotary_dim = size if rotary_dim is None else _shapes.count(op, "rotary_dim", rotary_dim)
+    rotary_dim = size if rotary_dim is None else checks.count(op, "rotary_dim", rotary_dim)
     if rotary_dim % 2 or rotary_dim > size:
         raise ValueError(
             f"{op}: rotary_dim, which is N by default, must be even and at most N = {size}; "
             f"got {rotary_dim}."
         )
-    plan = _dispatch.plan(op, implementation, cuda.limit(x, positions, rotary_dim))
+    plan = dispatch.plan(op, implementation, cuda.limit(x, positions, rotary_dim))
     y: Array = _rotate(
         x, positions, plan, base=base, rotary_dim=rotary_dim, interleaved=bool(interleaved)
     )
@@ -71,7 +71,7 @@ def _check_positions(positions: ArrayLike, shape: tuple[int, ...]) -> Array:
         positions = positions.astype(np.int32)
     if (dtype := getattr(positions, "dtype", None)) is not None and dtype.kind not in "iu":
         raise TypeError(f"rope: positions must be integers; got {dtype}.")
-    positions = _shapes.as_array("rope", "positions", positions)
+    positions = checks.as_array("rope", "positions", positions)
     if positions.shape not in (shape[1:], shape):
         raise ValueError(
             f"rope: positions must be [T] = {shape[1:]} or [B, T] = {shape} to match x; "
@@ -83,7 +83,7 @@ def _check_positions(positions: ArrayLike, shape: tuple[int, ...]) -> Array:
 @partial(jax.jit, static_argnames=("plan", "base", "rotary_dim", "interleaved"))
 def _rotate(x: Array, positions: Array | None, plan: Plan, **static: Any) -> Array:
     placement = common_placement("rope", "N", [x, positions])
-    x = _dispatch.warn_on_gpu("rope", plan, placement.put(x, "N"))
+    x = dispatch.warn_on_gpu("rope", plan, placement.put(x, "N"))
     if x.size == 0:
         return x
     if positions is None:

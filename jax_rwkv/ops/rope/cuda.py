@@ -9,9 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_rwkv.ops import _dispatch
-from jax_rwkv.ops._custom_call import custom_call
-from jax_rwkv.ops._primitive import LinearKernel
+from jax_rwkv._binding import LinearKernel, custom_call, dispatch
 from jax_rwkv.ops.rope import xla
 
 _MAX_ROTARY_DIM = 8192  # As in launch.h.
@@ -23,7 +21,7 @@ def limit(x: Array, positions: Array | None, rotary_dim: int) -> str | None:
         return f"the CUDA kernel turns up to {_MAX_ROTARY_DIM} channels; got {rotary_dim}"
     if positions is not None and not np.can_cast(positions.dtype, np.int32):
         return f"the CUDA kernel takes positions that fit int32; got {positions.dtype}"
-    return _dispatch.dtype_limit(x.dtype)
+    return dispatch.dtype_limit(x.dtype)
 
 
 def _rotate(

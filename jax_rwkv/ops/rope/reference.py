@@ -5,7 +5,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from jax_rwkv.ops._shapes import state_dtype
+from jax_rwkv.ops.checks import state_dtype
 
 
 def frequencies(base: float, rotary_dim: int, rank: int) -> NDArray[np.float64]:

@@ -3,14 +3,15 @@
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_rwkv.ops import _dispatch, _shapes
-from jax_rwkv.ops._dispatch import Implementation
-from jax_rwkv.ops._wkv import Layout, Recurrence
+from jax_rwkv._binding import dispatch
+from jax_rwkv._binding.dispatch import Implementation
+from jax_rwkv.ops import checks
+from jax_rwkv.ops.recurrence import Layout, Recurrence
 from jax_rwkv.ops.wkv4 import cuda, reference, xla
 
 _WKV4 = Recurrence(
     "wkv4",
-    Layout("C", "3C", reference.or_empty, lambda k: _dispatch.dtype_limit(k.dtype)),
+    Layout("C", "3C", reference.or_empty, lambda k: dispatch.dtype_limit(k.dtype)),
     lead=(1, "k"),
     reference=reference.sequence,
     xla=xla.sequence,
@@ -96,7 +97,7 @@ def wkv4_step(
 def _check_inputs(
     op: str, axes: str, w: ArrayLike, k: ArrayLike, v: ArrayLike, u: ArrayLike
 ) -> list[Array]:
-    k, v = _shapes.activations(op, axes, {"k": k, "v": v})
-    w = _shapes.coefficient(op, "log_decay", w, "C", k.shape[-1:], "k", k.dtype)
-    u = _shapes.coefficient(op, "u", u, "C", k.shape[-1:], "k", k.dtype)
+    k, v = checks.activations(op, axes, {"k": k, "v": v})
+    w = checks.coefficient(op, "log_decay", w, "C", k.shape[-1:], "k", k.dtype)
+    u = checks.coefficient(op, "u", u, "C", k.shape[-1:], "k", k.dtype)
     return [w, k, v, u]

@@ -12,12 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_rwkv.ops import _flags
-from jax_rwkv.ops._custom_call import custom_call
-from jax_rwkv.ops._primitive import Kernel
-from jax_rwkv.ops._recurrence import pooled
-from jax_rwkv.ops._sharding import Placement
-from jax_rwkv.ops._split import Axes, split_call
+from jax_rwkv._binding import Axes, Kernel, Placement, custom_call, split_call
+from jax_rwkv.ops.recurrence import flag_words, pooled
 from jax_rwkv.ops.wkv4 import reference, xla
 
 TOKENS_PER_RECORD = 16
@@ -63,7 +59,7 @@ def _backward(
 
 def _prepare(*operands: Any) -> list[tuple[str, Array]]:
     w, k, v, u, state, mask, reset = operands
-    flags = _flags.pack(mask, reset, k.shape[:-2], k.shape[-1]).mT
+    flags = flag_words.pack(mask, reset, k.shape[:-2], k.shape[-1]).mT
     state = _optional_state(state, k)
     return [*_inputs("", "TH", w, k, v, u), ("XH", state), ("XH", flags)]
 
@@ -83,7 +79,7 @@ def _optional_state(state: Array | None, k: Array) -> Array:
 def _step(*operands: Any) -> list[Array]:
     *inputs, state, reset = operands
     k = inputs[1]
-    reset = _flags.per_head(reset, k.shape[:-1], k.shape[-1]).mT
+    reset = flag_words.per_head(reset, k.shape[:-1], k.shape[-1]).mT
     return custom_call(
         "jax_rwkv_wkv4_step",
         [*_inputs("", "H", *inputs), ("XH", state), ("XH", reset)],
@@ -95,7 +91,7 @@ def _step(*operands: Any) -> list[Array]:
 def _step_pooled(*operands: Any) -> list[Array]:
     *inputs, pool, reset, slots = operands
     axes = Axes((*["BH"] * 4, "PXH", "B", "B"), ("BH", "PXH"), free="H")
-    return split_call(_step_in_local_pool, [*inputs, pool, _flags.per_row(reset), slots], axes)
+    return split_call(_step_in_local_pool, [*inputs, pool, flag_words.per_row(reset), slots], axes)
 
 
 def _step_in_local_pool(*operands: Array) -> list[Array]:

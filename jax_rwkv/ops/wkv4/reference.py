@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_rwkv.ops._recurrence import expand, scan_tokens
-from jax_rwkv.ops._shapes import state_dtype
-from jax_rwkv.ops._sharding import Placement
+from jax_rwkv._binding import Placement
+from jax_rwkv.ops.checks import state_dtype
+from jax_rwkv.ops.recurrence import expand, scan_tokens
 
 EMPTY_EXPONENT = -1e38
 

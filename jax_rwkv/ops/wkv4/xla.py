@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_rwkv.ops import _chunks
-from jax_rwkv.ops._chunks import Schedule, Span
-from jax_rwkv.ops._recurrence import expand
+from jax_rwkv.ops.recurrence import chunk_scan, expand
+from jax_rwkv.ops.recurrence.chunk_scan import Schedule, Span
 from jax_rwkv.ops.wkv4.reference import Sums, add, average, or_empty
 
 # The exponent of padding: below an empty state's, so that it never wins or ties the maximum.
@@ -35,7 +34,7 @@ def sequence(
     schedule: Schedule | None = None,
 ) -> tuple[Array, Array]:
     """Same arguments and results as `reference.sequence`."""
-    schedule = schedule or _chunks.default_schedule()
+    schedule = schedule or chunk_scan.default_schedule()
     # An associative scan's cost per token does not grow with the chunk, so a span is one chunk.
     schedule = schedule._replace(chunk=schedule.chunk * schedule.span, span=1)
     entry = state = or_empty(state, k, "TC")
@@ -44,7 +43,9 @@ def sequence(
     ones = jnp.ones((*k.shape[:-1], 1), k.dtype)  # They become 0 on padding.
     inputs = [x[..., None, :] for x in (k, v, ones)]  # One head of size C.
     run_chunk = partial(_run_chunk, w[..., None, None, :], u[..., None, None, :])
-    y, final = _chunks.scan_spans(run_chunk, inputs, entry[..., None, :, :], mask, reset, schedule)
+    y, final = chunk_scan.scan_spans(
+        run_chunk, inputs, entry[..., None, :, :], mask, reset, schedule
+    )
     y, final = y.squeeze(-2), final.squeeze(-3)
     return y, final if mask is None else jnp.where(expand(mask.any(-1), state), final, state)
 

@@ -3,9 +3,9 @@
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_rwkv.ops import _shapes
-from jax_rwkv.ops._dispatch import Implementation
-from jax_rwkv.ops._wkv import MATRIX, Recurrence
+from jax_rwkv._binding.dispatch import Implementation
+from jax_rwkv.ops import checks
+from jax_rwkv.ops.recurrence import MATRIX, Recurrence
 from jax_rwkv.ops.wkv6 import cuda, reference, xla
 
 
@@ -143,8 +143,8 @@ def _check_inputs(
     v: ArrayLike,
     u: ArrayLike,
 ) -> list[Array]:
-    r, k, v = _shapes.activations(op, axes, {"r": r, "k": k, "v": v})
+    r, k, v = checks.activations(op, axes, {"r": r, "k": k, "v": v})
     decay_shape = r.shape if decay_axes == axes else r.shape[-2:]
-    w = _shapes.coefficient(op, "log_decay", w, decay_axes, decay_shape, "r", r.dtype)
-    u = _shapes.coefficient(op, "u", u, "H, N", r.shape[-2:], "r", r.dtype)
+    w = checks.coefficient(op, "log_decay", w, decay_axes, decay_shape, "r", r.dtype)
+    u = checks.coefficient(op, "u", u, "H, N", r.shape[-2:], "r", r.dtype)
     return [r, w, k, v, u]

@@ -8,8 +8,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jax_rwkv.ops import _heads
-from jax_rwkv.ops._primitive import Kernel
+from jax_rwkv._binding import Kernel
+from jax_rwkv.ops.recurrence import matrix_kernels
 from jax_rwkv.ops.wkv6 import reference, xla
 
 
@@ -24,13 +24,15 @@ def kernels(op: str) -> tuple[Kernel, Kernel, Kernel]:
         backward=partial(_backward, f"jax_rwkv_{op}_backward"),
     )
     # For one token, a constant decay is no special case.
-    steps = _heads.step_kernels(f"{op}_step", "jax_rwkv_wkv6_step", reference.step, inputs=5)
+    steps = matrix_kernels.step_kernels(
+        f"{op}_step", "jax_rwkv_wkv6_step", reference.step, inputs=5
+    )
     return sequence, *steps
 
 
 def _forward(target: str, *operands: Any, save: bool = True) -> list[Array]:
-    return _heads.forward(
-        target, operands, _heads.padded_size(operands[0].shape[-1]) ** 2, save=save
+    return matrix_kernels.forward(
+        target, operands, matrix_kernels.padded_size(operands[0].shape[-1]) ** 2, save=save
     )
 
 
@@ -43,13 +45,15 @@ def _backward(
     # Blocks that split time each sum their own part, so that no atomics are needed.
     parts = max(2, math.isqrt(time // 16))
     results = [
-        _heads.gradient_of(r),
-        ("THN", (time, heads, 0), w.dtype) if constant_decay else _heads.gradient_of(w),
-        _heads.gradient_of(k),
-        _heads.gradient_of(v),
-        ("HPXN", (heads, parts, 2, _heads.padded_size(size)), jnp.float32),
+        matrix_kernels.gradient_of(r),
+        ("THN", (time, heads, 0), w.dtype) if constant_decay else matrix_kernels.gradient_of(w),
+        matrix_kernels.gradient_of(k),
+        matrix_kernels.gradient_of(v),
+        ("HPXN", (heads, parts, 2, matrix_kernels.padded_size(size)), jnp.float32),
     ]
-    (dr, dw, dk, dv, sums), dstate = _heads.backward(target, operands, records, cotangents, results)
+    (dr, dw, dk, dv, sums), dstate = matrix_kernels.backward(
+        target, operands, records, cotangents, results
+    )
     if constant_decay:
         dw = sums[..., 1, :].sum(-2)
     return [dr, dw, dk, dv, sums[..., 0, :].sum(-2), *dstate]

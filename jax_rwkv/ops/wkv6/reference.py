@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jax_rwkv.ops._recurrence import keep, or_empty, outer, read, scan_tokens
+from jax_rwkv.ops.recurrence import keep, or_empty, outer, read, scan_tokens
 
 
 def step(

@@ -5,10 +5,9 @@ from functools import partial
 import jax.numpy as jnp
 from jax import Array
 
-from jax_rwkv.ops import _chunks, _scores
-from jax_rwkv.ops._chunks import Schedule, Span
-from jax_rwkv.ops._recurrence import or_empty
-from jax_rwkv.ops._scores import Chunk, Products
+from jax_rwkv.ops.recurrence import chunk_scan, chunk_scores, or_empty
+from jax_rwkv.ops.recurrence.chunk_scan import Schedule, Span
+from jax_rwkv.ops.recurrence.chunk_scores import Chunk, Products
 from jax_rwkv.ops.wkv6 import reference
 
 
@@ -24,26 +23,28 @@ def by_chunks(
     schedule: Schedule | None = None,
 ) -> tuple[Array, Array]:
     """Same arguments and results as `reference.sequence`."""
-    state, schedule = or_empty(state, r, "THN"), schedule or _chunks.default_schedule()
+    state, schedule = or_empty(state, r, "THN"), schedule or chunk_scan.default_schedule()
     inputs = (r, reference.per_token(w, r), k, v)
-    return _chunks.scan_spans(partial(_run_span, schedule, u), inputs, state, mask, reset, schedule)
+    return chunk_scan.scan_spans(
+        partial(_run_span, schedule, u), inputs, state, mask, reset, schedule
+    )
 
 
-sequence = _chunks.fastest_of(reference.sequence, by_chunks)
+sequence = chunk_scan.fastest_of(reference.sequence, by_chunks)
 
 
 def _run_span(schedule: Schedule, u: Array, state: Array, span: Span) -> tuple[Array, Array]:
     (r, w, k, v), reset = span
-    wide, dot = state.dtype, _chunks.products_for(r.dtype)
+    wide, dot = state.dtype, chunk_scan.products_for(r.dtype)
     health = None
     if reset is not None:
-        (w, r, k, v), health = _chunks.quarantine(w, (r, k, v), reset)
+        (w, r, k, v), health = chunk_scan.quarantine(w, (r, k, v), reset)
     own = jnp.sum(r.astype(wide) * u[None, ..., None, :] * k.astype(wide), -1, keepdims=True)
     if reset is not None:
         w, r = jnp.where(reset, -jnp.inf, w), jnp.where(reset, 0, r)
-    chunk, scores = _scores.prepare([r], [k], w, dot, at_once=schedule.levels_at_once)
-    y_within = dot(scores + _scores.diagonal(own, dot.dtype), v)
-    state, y = _chunks.scan_chunks(partial(_advance, dot), state, (chunk, v), health)
+    chunk, scores = chunk_scores.prepare([r], [k], w, dot, at_once=schedule.levels_at_once)
+    y_within = dot(scores + chunk_scores.diagonal(own, dot.dtype), v)
+    state, y = chunk_scan.scan_chunks(partial(_advance, dot), state, (chunk, v), health)
     return state, (y + y_within.astype(wide)).astype(r.dtype)
 
 

@@ -3,9 +3,10 @@
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_rwkv.ops import _dispatch, _shapes
-from jax_rwkv.ops._dispatch import Implementation
-from jax_rwkv.ops._wkv import MATRIX, Recurrence
+from jax_rwkv._binding import dispatch
+from jax_rwkv._binding.dispatch import Implementation
+from jax_rwkv.ops import checks
+from jax_rwkv.ops.recurrence import MATRIX, Recurrence
 from jax_rwkv.ops.wkv7 import cuda, reference, xla
 
 _WKV7 = Recurrence(
@@ -94,13 +95,13 @@ def wkv7_step(
 
 def default_implementation(head_size: int, dtype: DTypeLike) -> tuple[Implementation, str]:
     """What `implementation=None` runs for such heads on the default device, and why."""
-    return _dispatch.default_implementation(_dispatch.head_limit(head_size, dtype))
+    return dispatch.default_implementation(dispatch.head_limit(head_size, dtype))
 
 
 def _check_inputs(op: str, axes: str, r: ArrayLike, w: ArrayLike, *kvab: ArrayLike) -> list[Array]:
-    first, *rest = _shapes.activations(op, axes, dict(zip("rkvab", (r, *kvab), strict=True)))
+    first, *rest = checks.activations(op, axes, dict(zip("rkvab", (r, *kvab), strict=True)))
     return [
         first,
-        _shapes.coefficient(op, "log_decay", w, axes, first.shape, "r", first.dtype),
+        checks.coefficient(op, "log_decay", w, axes, first.shape, "r", first.dtype),
         *rest,
     ]

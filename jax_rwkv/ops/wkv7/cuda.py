@@ -6,23 +6,23 @@ from typing import Any
 
 from jax import Array
 
-from jax_rwkv.ops import _heads
-from jax_rwkv.ops._primitive import Kernel
+from jax_rwkv._binding import Kernel
+from jax_rwkv.ops.recurrence import matrix_kernels
 from jax_rwkv.ops.wkv7 import reference, xla
 
 
 def _forward(*operands: Any, save: bool = True) -> list[Array]:
-    size = _heads.padded_size(operands[0].shape[-1])
-    span, _ = _heads.span_and_dtype(operands[0])
+    size = matrix_kernels.padded_size(operands[0].shape[-1])
+    span, _ = matrix_kernels.span_and_dtype(operands[0])
     record_size = (size + span) * size  # See launch.h.
-    return _heads.forward("jax_rwkv_wkv7_forward", operands, record_size, save=save)
+    return matrix_kernels.forward("jax_rwkv_wkv7_forward", operands, record_size, save=save)
 
 
 def _backward(
     operands: Sequence[Any], records: Array, cotangents: Sequence[Array | None]
 ) -> list[Array]:
-    results = [_heads.gradient_of(x) for x in operands[:6]]
-    gradients, dstate = _heads.backward(
+    results = [matrix_kernels.gradient_of(x) for x in operands[:6]]
+    gradients, dstate = matrix_kernels.backward(
         "jax_rwkv_wkv7_backward", operands, records, cotangents, results
     )
     return [*gradients, *dstate]
@@ -36,4 +36,6 @@ sequence = Kernel(
     forward=_forward,
     backward=_backward,
 )
-step, step_pooled = _heads.step_kernels("wkv7_step", "jax_rwkv_wkv7_step", reference.step, inputs=6)
+step, step_pooled = matrix_kernels.step_kernels(
+    "wkv7_step", "jax_rwkv_wkv7_step", reference.step, inputs=6
+)

@@ -10,10 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_rwkv.ops import _chunks, _scores
-from jax_rwkv.ops._chunks import Schedule, Span
-from jax_rwkv.ops._recurrence import or_empty
-from jax_rwkv.ops._scores import Chunk, Products, constant
+from jax_rwkv.ops.recurrence import chunk_scan, chunk_scores, or_empty
+from jax_rwkv.ops.recurrence.chunk_scan import Schedule, Span
+from jax_rwkv.ops.recurrence.chunk_scores import Chunk, Products, constant
 from jax_rwkv.ops.wkv7 import reference
 
 
@@ -30,32 +29,32 @@ def by_chunks(
     schedule: Schedule | None = None,
 ) -> tuple[Array, Array]:
     """Same arguments and results as `reference.sequence`."""
-    state, schedule = or_empty(state, r, "THN"), schedule or _chunks.default_schedule()
+    state, schedule = or_empty(state, r, "THN"), schedule or chunk_scan.default_schedule()
     run_span = partial(_run_span, schedule)
-    return _chunks.scan_spans(run_span, (r, w, k, v, a, b), state, mask, reset, schedule)
+    return chunk_scan.scan_spans(run_span, (r, w, k, v, a, b), state, mask, reset, schedule)
 
 
-sequence = _chunks.fastest_of(reference.sequence, by_chunks)
+sequence = chunk_scan.fastest_of(reference.sequence, by_chunks)
 
 
 def _run_span(schedule: Schedule, state: Array, span: Span) -> tuple[Array, Array]:
     (r, w, k, v, a, b), reset = span
-    dtype, wide, dot = r.dtype, state.dtype, _chunks.products_for(r.dtype)
+    dtype, wide, dot = r.dtype, state.dtype, chunk_scan.products_for(r.dtype)
     health = None
     if reset is not None:
-        (w, r, k, v, a, b), health = _chunks.quarantine(w, (r, k, v, a, b), reset)
+        (w, r, k, v, a, b), health = chunk_scan.quarantine(w, (r, k, v, a, b), reset)
         w, a = jnp.where(reset, -jnp.inf, w), jnp.where(reset, 0, a)
 
     # r reads the new state: the old one after this token's decay, and this token's own keys.
     r, k, b = (x.astype(wide) for x in (r, k, b))
     queries = a, r * jnp.exp(w.astype(wide))
-    own = [_scores.diagonal(jnp.sum(r * key, -1, keepdims=True), dot.dtype) for key in (b, k)]
-    chunk, scores = _scores.prepare(queries, (b, k), w, dot, at_once=schedule.levels_at_once)
+    own = [chunk_scores.diagonal(jnp.sum(r * key, -1, keepdims=True), dot.dtype) for key in (b, k)]
+    chunk, scores = chunk_scores.prepare(queries, (b, k), w, dot, at_once=schedule.levels_at_once)
 
     of_a, of_r = jnp.split(scores, 2, -2)
     a_b, a_k = jnp.split(of_a, 2, -1)
     chunks = chunk, _inverse(a_b, dot), a_k, of_r + jnp.concatenate(own, -1), v
-    state, y = _chunks.scan_chunks(partial(_advance, dot), state, chunks, health)
+    state, y = chunk_scan.scan_chunks(partial(_advance, dot), state, chunks, health)
     return state, y.astype(dtype)
 
 
@@ -63,8 +62,8 @@ def _inverse(lower: Array, dot: Products) -> Array:
     """(I - lower)^-1 by block recursion, which unlike repeated squaring survives repeated keys."""
     length = lower.shape[-1]
     inverse = constant(np.eye(length, dtype=lower.dtype), lower) + jnp.zeros_like(lower)
-    for level in _scores.levels(length):
-        below = jnp.where(constant(_scores.parted_at(level, length), lower), lower, 0)
+    for level in chunk_scores.levels(length):
+        below = jnp.where(constant(chunk_scores.parted_at(level, length), lower), lower, 0)
         inverse += below if level == 1 else dot(inverse, dot(below, inverse))
     return inverse
 

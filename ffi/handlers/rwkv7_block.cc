@@ -1,0 +1,225 @@
+// The handlers of the RWKV-7 block's fused kernels. jax_rwkv/ops/rwkv7_block/cuda.py is their
+// caller.
+//
+// A backward handler takes the forward one's operands, the cotangents and any residual. It gives
+// the activations' gradients, and then the parameters' in parts.
+#include "handlers/call.h"
+#include "kernels/rwkv7_block/launch.h"
+
+namespace jax_rwkv {
+namespace rwkv7_block {
+namespace {
+
+// The sizes of a call, and what each kind of buffer must therefore be.
+struct Layout {
+  // `lead` is an activation, of `time` tokens to a row.
+  Layout(Call& call, ffi::AnyBuffer lead, int time, int64_t channels, ffi::DataType type,
+         ffi::AnyBuffer any_parameter) {
+    extent.time = time;
+    extent.channels = call.narrow("the number of channels", channels);
+    extent.stretches = call.attribute<int32_t>("stretches");
+    extent.dtype = call.dtype("an activation", type);
+    extent.parameter_dtype = call.dtype("a parameter", any_parameter.element_type());
+    call.require(extent.stretches >= 1 && extent.stretches <= time, "stretches must be from 1 to ",
+                 time, "; got ", extent.stretches);
+    if (!call.ok()) return;
+    const int64_t rows = extent.rows = call.narrow("rows", lead.element_count() / time / channels);
+    const int64_t copies = any_parameter.element_count() / channels;
+    if (!call.require(copies && rows % copies == 0, "parameters must serve whole rows")) return;
+    extent.rows_per_parameter = rows / copies;
+    tokens = rows * time;
+    blocks = call.narrow("rows times stretches", rows * extent.stretches);
+    tensor = {type, tokens * channels};
+    wide = {ffi::F32, tokens * channels};
+    parameter = {any_parameter.element_type(), copies * channels};
+  }
+
+  void read_parameters(Call& call, const void** parameters, int count) const {
+    for (int i = 0; i < count; ++i) parameters[i] = call.operand("a parameter", parameter);
+  }
+
+  PartialSums sums(Call& call, int count) const {
+    return call.result<float>("sums", {ffi::F32, blocks * count * extent.channels});
+  }
+
+  Extent extent{};
+  int64_t tokens = 0, blocks = 0;
+  Expected tensor{}, wide{}, parameter{};
+};
+
+// Reads the same structs from a call's results or, as inputs or cotangents, from its operands.
+struct Buffers {
+  template <class Element = void>
+  Element* next(const char* name, const Expected& expected) const {
+    return are_results ? call.result<Element>(name, expected)
+                       : const_cast<Element*>(call.operand<Element>(name, expected));
+  }
+
+  Call& call;
+  bool are_results;
+};
+
+// (x, update, carried, mask, reset, scale, bias, *shares) -> (carried, *mixed, sum, moments)
+template <bool kBackward>
+void mix(Call& call) {
+  MixCall work{};
+  const int mixes = work.mixes = call.attribute<int32_t>("mixes");
+  call.require(mixes == 1 || mixes == kMaxMixes, "mixes must be 1 or 6; got ", mixes);
+  if (!call.require_counts(kBackward ? 10 + 2 * mixes : 7 + mixes, kBackward ? 4 : 3 + mixes))
+    return;
+  const ffi::AnyBuffer x = call.peek(0);
+  const int channels = call.size("x's channels", x, -1);
+  const Layout layout(call, x, call.size("x's time", x, -2), channels, call.peek(1).element_type(),
+                      call.peek(5));
+  call.require(channels % 8 == 0 && channels <= kMaxNormChannels,
+               "the channels must be a multiple of 8 up to ", kMaxNormChannels, "; got ", channels);
+  call.require(!kBackward || layout.parameter.type == ffi::F32, "parameters must be F32");
+  const Expected per_row{ffi::F32, int64_t{layout.extent.rows} * channels};
+  const Expected flags{ffi::PRED, layout.tokens, 1}, all_moments{ffi::F32, 2 * layout.tokens, 8};
+  work.extent = layout.extent;
+  work.eps = call.attribute<float>("eps");
+  work.x = call.operand<float>("x", layout.wide);
+  work.update = call.operand("update", layout.tensor.optional());
+  work.carried = call.operand<float>("carried", per_row);
+  work.mask = call.operand<bool>("mask", flags.optional());
+  work.reset = call.operand<bool>("reset", flags.optional());
+  layout.read_parameters(call, work.parameters, 2 + mixes);
+
+  const Buffers buffers{call, !kBackward};
+  const auto with_update = [&](const Expected& x) { return work.update ? x : x.optional(); };
+  MixResults results{buffers.next<float>("the carried token", per_row)};
+  for (int i = 0; i < mixes; ++i) results.mixed[i] = buffers.next("a mix", layout.tensor);
+  results.x = buffers.next<float>("the sum", with_update(layout.wide));
+  Moments* moments =
+      buffers.next<Moments>("moments", kBackward ? all_moments : all_moments.optional());
+  if constexpr (kBackward) {
+    const MixGradients gradients{
+        call.result<float>("dx", layout.wide), call.result("dupdate", with_update(layout.tensor)),
+        call.result<float>("dcarried", per_row), layout.sums(call, 2 + mixes)};
+    call.enqueue([&](cudaStream_t stream) {
+      return mix_backward(work, moments, results, gradients, stream);
+    });
+  } else {
+    call.enqueue([&](cudaStream_t stream) { return mix_forward(work, results, moments, stream); });
+  }
+}
+
+// For activations that XLA shows as [..., H, T, N].
+struct HeadLayout : Layout {
+  HeadLayout(Call& call, ffi::AnyBuffer lead, ffi::AnyBuffer any_parameter)
+      : Layout(call, lead, call.size("time", lead, -2),
+               int64_t{call.size("heads", lead, -3)} * call.size("the head size", lead, -1),
+               lead.element_type(), any_parameter),
+        head_size(call.size("the head size", lead, -1)),
+        per_head{ffi::F32, tokens * (extent.channels / head_size), 4} {
+    call.require(head_size >= 4 && head_size <= kMaxHeadSize && !(head_size & (head_size - 1)),
+                 "the head size must be a power of two from 4 to ", kMaxHeadSize, "; got ",
+                 head_size);
+  }
+
+  int head_size;
+  Expected per_head;
+};
+
+// (r, k, v, decay, rate, v_first, blend, mask, w0, a0, v0, k_k, k_a, r_k)
+// -> (log_decay, k, v, a, b, score)
+template <bool kBackward>
+void gates(Call& call) {
+  if (!call.require_counts(kBackward ? 20 : 14, kBackward ? 8 : 6)) return;
+  const HeadLayout layout(call, call.peek(0), call.peek(8));
+  const Expected tensor = layout.tensor;
+  const Expected blended =
+      call.peek(5).element_count() ? tensor : Expected{tensor.type, 0}.optional();
+  const auto activations = [&](const Buffers& from) {
+    return GateActivations{from.next("r", tensor),     from.next("k", tensor),
+                           from.next("v", tensor),     from.next("decay", tensor),
+                           from.next("rate", tensor),  from.next("v_first", blended),
+                           from.next("blend", blended)};
+  };
+  GateCall work{layout.extent, layout.head_size, activations({call, false})};
+  work.mask =
+      call.operand<bool>("mask", Expected{ffi::PRED, layout.per_head.elements, 1}.optional());
+  layout.read_parameters(call, work.parameters, 6);
+  const Buffers buffers{call, !kBackward};
+  const GateResults results{buffers.next<float>("log_decay", layout.wide),
+                            buffers.next("the key", tensor),
+                            buffers.next("the value", tensor),
+                            buffers.next("a", tensor),
+                            buffers.next("b", tensor),
+                            buffers.next<float>("score", layout.per_head)};
+  if constexpr (kBackward) {
+    const GateActivations gradients = activations({call, true});
+    const PartialSums sums = layout.sums(call, 6);
+    call.enqueue([&](cudaStream_t stream) {
+      return gates_backward(work, results, gradients, sums, stream);
+    });
+  } else {
+    call.enqueue([&](cudaStream_t stream) { return gates_forward(work, results, stream); });
+  }
+}
+
+// (y, v, gate, score, scale, bias) -> the gated output
+template <bool kBackward>
+void output(Call& call) {
+  if (!call.require_counts(kBackward ? 7 : 6, kBackward ? 5 : 1)) return;
+  const HeadLayout layout(call, call.peek(0), call.peek(4));
+  const auto activations = [&](const Buffers& from) {
+    return OutputActivations{from.next("y", layout.tensor), from.next("v", layout.tensor),
+                             from.next("gate", layout.tensor),
+                             from.next<float>("score", layout.per_head)};
+  };
+  OutputCall work{layout.extent, layout.head_size, call.attribute<float>("eps"),
+                  activations({call, false})};
+  layout.read_parameters(call, work.parameters, 2);
+  void* result = Buffers{call, !kBackward}.next("the output", layout.tensor);
+  if constexpr (kBackward) {
+    const OutputActivations gradients = activations({call, true});
+    const PartialSums sums = layout.sums(call, 2);
+    call.enqueue([&](cudaStream_t stream) {
+      return output_backward(work, result, gradients, sums, stream);
+    });
+  } else {
+    call.enqueue([&](cudaStream_t stream) { return output_forward(work, result, stream); });
+  }
+}
+
+// (x, matrix, x, matrix...) -> (y, y...). `activations` has a letter for each: n, t or s.
+void thin_products(Call& call) {
+  const auto activations = call.attribute<std::string_view>("activations");
+  ProductsCall work{};
+  const int count = work.count = activations.size();
+  call.require(count >= 1 && count <= kMaxProducts, "expected 1 to 4 products; got ", count);
+  if (!call.require_counts(2 * count, count)) return;
+  const ffi::DataType type = call.peek(0).element_type();
+  work.dtype = call.dtype("x", type);
+  const int64_t rows = work.rows =
+      call.narrow("rows", call.peek(0).element_count() / call.size("x's inputs", call.peek(0), -1));
+  for (int i = 0; i < count; ++i) {
+    Product& product = work.products[i];
+    const int64_t inputs = product.inputs = call.size("inputs", call.peek(2 * i + 1), -2);
+    const int outputs = product.outputs = call.size("outputs", call.peek(2 * i + 1), -1);
+    call.require(outputs % 8 == 0, "outputs must be a multiple of 8; got ", outputs);
+    product.activation = activations[i] == 't'   ? Activation::kTanh
+                         : activations[i] == 's' ? Activation::kSigmoid
+                                                 : Activation::kNone;
+    product.x = call.operand("x", Expected{type, rows * inputs}.by_element());
+    product.matrix = call.operand("a matrix", {type, inputs * outputs});
+    product.y = call.result("y", Expected{type, rows * outputs}.by_element());
+  }
+  call.enqueue([&](cudaStream_t stream) { return products(work, stream); });
+}
+
+}  // namespace
+}  // namespace rwkv7_block
+
+std::vector<Target> rwkv7_block_targets() {
+  return {target<rwkv7_block::mix<false>>("jax_rwkv_block_mix_forward"),
+          target<rwkv7_block::mix<true>>("jax_rwkv_block_mix_backward"),
+          target<rwkv7_block::gates<false>>("jax_rwkv_block_gates_forward"),
+          target<rwkv7_block::gates<true>>("jax_rwkv_block_gates_backward"),
+          target<rwkv7_block::output<false>>("jax_rwkv_block_output_forward"),
+          target<rwkv7_block::output<true>>("jax_rwkv_block_output_backward"),
+          target<rwkv7_block::thin_products>("jax_rwkv_block_products")};
+}
+
+}  // namespace jax_rwkv

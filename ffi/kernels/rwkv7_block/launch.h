@@ -1,0 +1,123 @@
+// The kernels that fuse the small steps of an RWKV-7 block, as host code sees them.
+// jax_rwkv/ops/rwkv7_block/reference.py defines the results.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "kernels/common/dtypes.h"
+
+namespace jax_rwkv::rwkv7_block {
+
+constexpr int kMaxMixes = 6, kMaxNormChannels = 4096, kMaxHeadSize = 128, kMaxProducts = 4;
+
+// Activations are [rows, time, channels]. A block walks along a stretch of one row's tokens.
+struct Extent {
+  int rows, time, channels;
+  int stretches;           // Per row.
+  int rows_per_parameter;  // Parameters are [rows / rows_per_parameter, channels].
+  DType dtype;
+  DType parameter_dtype;  // mix_backward takes only float32.
+};
+
+// A backward pass leaves each parameter's gradient in parts: [rows, stretches, parameters,
+// channels].
+using PartialSums = float*;
+
+struct MixCall {
+  Extent extent;
+  int mixes;  // 1 or kMaxMixes.
+  float eps;
+  const float* x;
+  const void* update;                     // Or null.
+  const float* carried;                   // [rows, channels]
+  const bool *mask, *reset;               // [rows, time], or null.
+  const void* parameters[2 + kMaxMixes];  // The norm's scale and bias, then the shares.
+};
+
+// A token's mean, and the reciprocal of its standard deviation.
+struct alignas(8) Moments {
+  float mean, scale;
+};
+
+// The results, or their cotangents.
+struct MixResults {
+  float* carried;
+  void* mixed[kMaxMixes];
+  float* x;  // Null without `update`.
+};
+
+struct MixGradients {
+  float* x;
+  void* update;
+  float* carried;
+  PartialSums parameters;
+};
+
+// `moments` is [rows, time]; the forward pass takes null.
+cudaError_t mix_forward(const MixCall& call, const MixResults& results, Moments* moments,
+                        cudaStream_t stream);
+cudaError_t mix_backward(const MixCall& call, const Moments* moments, const MixResults& cotangents,
+                         const MixGradients& gradients, cudaStream_t stream);
+
+// The activations that WKV-7's inputs are made from, or their gradients.
+struct GateActivations {
+  void *r, *k, *v, *decay, *rate;
+  void *v_first, *blend;  // Both null in the first block.
+};
+
+struct GateCall {
+  Extent extent;
+  int head_size;
+  GateActivations in;
+  const bool* mask;           // [rows, time, heads], or null.
+  const void* parameters[6];  // w0, a0, v0, k_k, k_a and r_k.
+};
+
+struct GateResults {
+  float* log_decay;
+  void *k, *v, *a, *b;
+  float* score;  // [rows, time, heads]
+};
+
+cudaError_t gates_forward(const GateCall& call, const GateResults& results, cudaStream_t stream);
+cudaError_t gates_backward(const GateCall& call, const GateResults& cotangents,
+                           const GateActivations& gradients, PartialSums parameters,
+                           cudaStream_t stream);
+
+struct OutputActivations {
+  void *y, *v, *gate;
+  float* score;  // [rows, time, heads]
+};
+
+struct OutputCall {
+  Extent extent;
+  int head_size;
+  float eps;
+  OutputActivations in;
+  const void* parameters[2];  // The norm's scale and bias.
+};
+
+cudaError_t output_forward(const OutputCall& call, void* result, cudaStream_t stream);
+cudaError_t output_backward(const OutputCall& call, const void* cotangent,
+                            const OutputActivations& gradients, PartialSums parameters,
+                            cudaStream_t stream);
+
+enum class Activation { kNone, kTanh, kSigmoid };
+
+// y[rows, outputs] = activation(x[rows, inputs] times the matrix). `outputs` is a multiple of 8.
+struct Product {
+  int inputs, outputs;
+  Activation activation;
+  const void *x, *matrix;
+  void* y;
+};
+
+struct ProductsCall {
+  int rows, count;
+  DType dtype;
+  Product products[kMaxProducts];
+};
+
+cudaError_t products(const ProductsCall& call, cudaStream_t stream);
+
+}  // namespace jax_rwkv::rwkv7_block

@@ -1,0 +1,152 @@
+// A thread owns a few channels and walks along a stretch of tokens. So it loads its parameters
+// once, and sums their gradients in registers, in a fixed order.
+#pragma once
+
+#include "kernels/common/launch.cuh"
+#include "kernels/common/vectors.cuh"
+#include "kernels/rwkv7_block/launch.h"
+
+namespace jax_rwkv::rwkv7_block {
+
+// A thread's channels of one token, with elementwise arithmetic.
+template <int kWidth>
+struct Channels {
+  template <class Element>
+  __device__ static Channels of(Element element) {
+    Channels result;
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) result.at[i] = element(i);
+    return result;
+  }
+
+  Channels() = default;
+  __device__ Channels(float x) : Channels(of([&](int) { return x; })) {}
+  template <class T>
+  __device__ Channels(const Packed<T, kWidth>& x) : Channels(of([&](int i) { return x[i]; })) {}
+
+  __device__ friend Channels operator+(const Channels& x, const Channels& y) {
+    return of([&](int i) { return x.at[i] + y.at[i]; });
+  }
+  __device__ friend Channels operator-(const Channels& x, const Channels& y) {
+    return of([&](int i) { return x.at[i] - y.at[i]; });
+  }
+  __device__ friend Channels operator*(const Channels& x, const Channels& y) {
+    return of([&](int i) { return x.at[i] * y.at[i]; });
+  }
+  __device__ void operator+=(const Channels& x) { *this = *this + x; }
+
+  __device__ float sum() const {
+    float total = 0.0f;
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) total += at[i];
+    return total;
+  }
+
+  float at[kWidth];
+};
+
+__device__ inline float sigmoid(float x) { return ptx::reciprocal(1.0f + ptx::exp2(-kLog2E * x)); }
+
+template <int kWidth>
+__device__ inline Channels<kWidth> sigmoid(const Channels<kWidth>& x) {
+  return Channels<kWidth>::of([&](int i) { return sigmoid(x.at[i]); });
+}
+
+// Block x is (row, stretch), and y a strip of the channels. Threads past the last channel read the
+// first channels, so that they can take part in sums, and write nothing.
+template <int kWidth>
+struct Walk {
+  using Values = Channels<kWidth>;
+
+  __device__ explicit Walk(const Extent& extent) : extent(extent) {
+    ptx::wait_for_previous_kernel();
+    ptx::release_next_kernel();
+    const int64_t stretch = blockIdx.x % extent.stretches;
+    row = blockIdx.x / extent.stretches;
+    begin = extent.time * stretch / extent.stretches;
+    end = extent.time * (stretch + 1) / extent.stretches;
+    channel = (blockIdx.y * blockDim.x + threadIdx.x) * kWidth;
+    active = channel < extent.channels;
+    if (!active) channel = 0;
+  }
+
+  // Counts through all rows.
+  __device__ int64_t token(int time) const { return int64_t{row} * extent.time + time; }
+
+  template <class T>
+  __device__ const T* address(const void* array, int64_t index) const {
+    return static_cast<const T*>(array) + index * extent.channels + channel;
+  }
+
+  template <class T>
+  __device__ Packed<T, kWidth> load(const void* array, int64_t index) const {
+    return Packed<T, kWidth>::load(address<T>(array, index));
+  }
+
+  template <class T>
+  __device__ void store(void* array, int64_t index, const Values& x) const {
+    const auto rounded = Packed<T, kWidth>::of([&](int i) { return x.at[i]; });
+    if (active) rounded.store(static_cast<T*>(array) + index * extent.channels + channel);
+  }
+
+  // One branch for all of them, so that their loads are in flight together.
+  template <int kCount>
+  __device__ void load_parameters(const void* const* arrays, Values (&values)[kCount]) const {
+    const auto load_all = [&](auto t) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) values[i] = load<decltype(t)>(arrays[i], parameter_row());
+    };
+    if (extent.parameter_dtype == DType::kFloat32) return load_all(float{});
+    extent.parameter_dtype == DType::kBFloat16 ? load_all(BFloat16{}) : load_all(Float16{});
+  }
+
+  __device__ int parameter_row() const { return row / extent.rows_per_parameter; }
+
+  template <int kCount>
+  __device__ void store_sums(PartialSums sums, const Values (&own)[kCount]) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) store<float>(sums, int64_t{blockIdx.x} * kCount + i, own[i]);
+  }
+
+  const Extent& extent;
+  int row, begin, end, channel;
+  bool active;
+};
+
+// A walk in which neighbouring lanes share a head.
+struct HeadWalk : Walk<4> {
+  static constexpr int kWidth = 4, kThreads = 128;
+
+  __device__ HeadWalk(const Extent& extent, int head_size)
+      : Walk(extent),
+        lanes(head_size / kWidth),
+        heads(extent.channels / head_size),
+        head(channel / head_size) {}
+
+  __device__ float sum_over_head(const Values& x) const {
+    float sum = x.sum();
+    for (int bit = lanes / 2; bit; bit /= 2) sum += __shfl_xor_sync(kWholeWarp, sum, bit);
+    return sum;
+  }
+
+  template <class Value>
+  __device__ Value of_head(const Value* array, int64_t token) const {
+    return array[token * heads + head];
+  }
+
+  __device__ void store_of_head(float* array, int64_t token, float x) const {
+    if (active && threadIdx.x % lanes == 0) array[token * heads + head] = x;
+  }
+
+  template <class... Arguments>
+  static cudaError_t start(void (*kernel)(Arguments...), const Extent& extent, cudaStream_t stream,
+                           Arguments... arguments) {
+    const int threads = threads_for(extent.channels / kWidth, kThreads);
+    const dim3 grid(extent.rows * extent.stretches, ceil_div(extent.channels / kWidth, threads));
+    return launch<true>(kernel, grid, threads, 0, stream, arguments...);
+  }
+
+  int lanes, heads, head;
+};
+
+}  // namespace jax_rwkv::rwkv7_block

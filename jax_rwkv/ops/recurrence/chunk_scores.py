@@ -1,0 +1,188 @@
+"""How the tokens of a chunk reach each other, for any decay, as matrix products.
+
+Token s reaches a later token t through the decay between them. The usual factoring,
+exp(g[t]) * exp(-g[s]) with g the running sum of w, overflows, and g loses weak steps that follow a
+strong one. Here a chunk is cut into halves, quarters and so on, a level for each length, and a pair
+is factored at the first cut that parts it. Both factors are then at most 1, and no sum of w is ever
+subtracted from another, so the gradient of a strong decay is as accurate as that of a weak one.
+
+A token has K queries, which read the old state, and K keys: K arrays [L, N], or one [K L, N].
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from jax_rwkv.ops.checks import state_dtype
+
+VANISHING_LOG_DECAY = -1e4  # Its exponential is 0, and unlike -inf it may be multiplied by 0.
+
+
+@dataclasses.dataclass(frozen=True)
+class Products:
+    """Matrix products whose operands, and by default results, are rounded to `dtype`."""
+
+    dtype: DTypeLike
+    precision: lax.Precision
+
+    def __call__(
+        self, x: Array, y: Array, axes: str = "ik,kj", out: DTypeLike | None = None
+    ) -> Array:
+        return jnp.einsum(
+            f"...{axes.replace(',', ',...')}->...ij",
+            x.astype(self.dtype),
+            y.astype(self.dtype),
+            precision=self.precision,
+            preferred_element_type=out or self.dtype,
+        )
+
+
+class Chunk(NamedTuple):
+    """All that can be known of a chunk without the state."""
+
+    queries: Array  # [K L, N], decayed from its start.
+    keys: Array  # [K L, N], decayed to its end.
+    decay: Array  # [N, 1], over all of it.
+
+
+def constant(value: Any, like: Array) -> Array:
+    """A NumPy array with as many axes as `like`."""
+    return lax.expand_dims(value, range(like.ndim - np.ndim(value)))
+
+
+def levels(length: int) -> list[int]:
+    return [1 << power for power in range(length.bit_length() - 1)]
+
+
+def parted_at(level: int, length: int) -> np.ndarray:
+    """[t, s]: whether s < t, and a cut into pieces of `level` tokens is the first to part them."""
+    t, s = np.ogrid[:length, :length]
+    parted: np.ndarray = (t > s) & ((t ^ s) // level == 1)
+    return parted
+
+
+def prepare(
+    queries: Sequence[Array], keys: Sequence[Array], w: Array, dot: Products, *, at_once: bool
+) -> tuple[Chunk, Array]:
+    """Also returns the scores, [..., K L, K L]: each query with each key of an earlier token.
+
+    All levels `at_once` take the fewest operations, and one by one the fewest bytes.
+    """
+    length, kinds, wide = w.shape[-2], len(queries), state_dtype(dot.dtype)
+    from_start, to_end, by_level = (_all_levels if at_once else _each_level)(queries, keys, w, dot)
+    scores = jnp.zeros((), dot.dtype)
+    for level, products in zip(levels(length), by_level, strict=True):
+        parted = np.tile(parted_at(level, length), (kinds, kinds))
+        scores = jnp.where(constant(parted, w), products, scores)
+    decay = jnp.exp(w.astype(wide).sum(-2))[..., None]
+    return Chunk(from_start, to_end, decay), scores
+
+
+def diagonal(column: Array, dtype: DTypeLike) -> Array:
+    """[..., L, 1] to [..., L, L]."""
+    return jnp.where(
+        constant(np.eye(column.shape[-2], dtype=bool), column), column.astype(dtype), 0
+    )
+
+
+def _sums_of(w: Array, terms: Sequence[np.ndarray], dtype: DTypeLike) -> list[Array]:
+    """Multiplies w by each of these matrices of 0 and 1."""
+    if w.dtype == jnp.float16:  # Too narrow for the gradients of these sums.
+        w = w.astype(jnp.float32)
+    w = jnp.maximum(w, VANISHING_LOG_DECAY)
+    # A product for each head needs no transposes.
+    per_head = jnp.zeros_like(w[..., :1, :1]) + constant(np.concatenate(terms).astype(w.dtype), w)
+    sums = jnp.matmul(per_head, w, precision=lax.Precision.HIGHEST).astype(dtype)
+    return jnp.split(sums, np.cumsum([len(x) for x in terms[:-1]]), -2)
+
+
+def _follows_cut(level: int, length: int) -> np.ndarray:
+    late: np.ndarray = np.arange(length) // level % 2 == 1
+    return late
+
+
+def _up_to_cut(level: int, length: int) -> np.ndarray:
+    """[t, j]: whether j lies between t and its cut."""
+    t, j = np.ogrid[:length, :length]
+    between: np.ndarray = (t // level == j // level) & np.where(t // level % 2, j < t, j > t)
+    return between
+
+
+def _up_to_edges(length: int) -> list[np.ndarray]:
+    earlier = np.tri(length, k=-1, dtype=bool)
+    return [earlier, earlier.T]
+
+
+def _cut(x: Array, *sizes: int) -> Array:
+    """Splits the rows into pieces of these sizes."""
+    return x.reshape(*x.shape[:-2], x.shape[-2] // math.prod(sizes), *sizes, x.shape[-1])
+
+
+def _all_levels(
+    queries: Sequence[Array], keys: Sequence[Array], w: Array, dot: Products
+) -> tuple[Array, Array, Sequence[Array]]:
+    """One product, whose rows are the queries that follow a cut and the keys before one.
+
+    It stacks where it could broadcast: on a CPU, jaxlib 0.10.2 can crash on that one's gradient.
+    """
+    length, wide = w.shape[-2], state_dtype(dot.dtype)
+    terms = np.concatenate([_up_to_cut(level, length) for level in levels(length)])
+    at_cuts, from_start, to_end = _sums_of(w, [terms, *_up_to_edges(length)], wide)
+
+    def decayed(kinds: Iterable[Array], exponent: Array) -> Array:
+        factor = jnp.exp(exponent)
+        return jnp.concatenate([(x.astype(wide) * factor).astype(dot.dtype) for x in kinds], -2)
+
+    def rows(query: Array, key: Array) -> Array:
+        late = (constant(_follows_cut(level, length)[:, None], w) for level in levels(length))
+        return jnp.stack([jnp.where(x, query.astype(wide), key.astype(wide)) for x in late], -3)
+
+    both = decayed(map(rows, queries, keys), _cut(at_cuts, length))
+    products = jnp.unstack(dot(both, both, "ik,jk"), axis=-3)
+    return decayed(queries, from_start), decayed(keys, to_end), products
+
+
+def _each_level(
+    queries: Sequence[Array], keys: Sequence[Array], w: Array, dot: Products
+) -> tuple[Array, Array, Sequence[Array]]:
+    """A product for each level, of the queries that follow a cut with the keys before one."""
+    length, wide = w.shape[-2], state_dtype(dot.dtype)
+    terms = [
+        _up_to_cut(level, length)[_follows_cut(level, length) == late]
+        for level in levels(length)[1:]  # Neighbours have no decay between them.
+        for late in (True, False)
+    ]
+    *at_cuts, from_start, to_end = _sums_of(w, [*terms, *_up_to_edges(length)], wide)
+    exponents = iter([None, None, *at_cuts])
+
+    def stack(kinds: Sequence[Array]) -> Array:  # Unlike jnp.stack, XLA fuses it with its inputs.
+        first, *others = (x.astype(dot.dtype)[..., None, :, :] for x in kinds)
+        kind = constant(np.arange(len(kinds))[:, None, None], first)
+        for index, x in enumerate(others, 1):
+            first = jnp.where(kind == index, x, first)
+        return first
+
+    def decayed(x: Array, exponent: Array | None) -> Array:
+        if exponent is not None:
+            x = x.astype(wide) * jnp.exp(exponent)[..., None, :, :]
+        return lax.collapse(x.astype(dot.dtype), -3, -1)
+
+    def product(level: int) -> Array:
+        late, early = (
+            decayed(lax.collapse(_cut(x, 2, level)[..., side, :, :], -3, -1), next(exponents))
+            for x, side in ((all_queries, 1), (all_keys, 0))
+        )
+        *batch, rows, _ = late.shape
+        pieces = rows // level, 1, level
+        products = dot(late, early, "ik,jk").reshape(*batch, *pieces, *pieces)
+        return products.repeat(2, -2).repeat(2, -5).reshape(*batch, 2 * rows, 2 * rows)
+
+    all_queries, all_keys = stack(queries), stack(keys)
+    products = [product(level) for level in levels(length)]
+    return decayed(all_queries, from_start), decayed(all_keys, to_end), products

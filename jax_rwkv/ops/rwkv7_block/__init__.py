@@ -1,0 +1,14 @@
+"""The small steps of an RWKV-7 block, fused. Only the layers call these."""
+
+from jax_rwkv.ops.rwkv7_block.api import (
+    gates as gates,
+    norm_and_mix as norm_and_mix,
+    output as output,
+    products as products,
+)
+from jax_rwkv.ops.rwkv7_block.reference import (
+    HEAD_NORM_EPSILON as HEAD_NORM_EPSILON,
+    LAYER_NORM_EPSILON as LAYER_NORM_EPSILON,
+    standardise as standardise,
+    token_shift as token_shift,
+)

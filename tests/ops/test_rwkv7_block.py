@@ -1,0 +1,147 @@
+"""The fused steps of an RWKV-7 block."""
+
+import jax
+import numpy as np
+import pytest
+import rwkv7_block_cases
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from rwkv7_block_cases import gates, one_mix, output, products, six_mixes
+
+from . import harness, test_transformations as transformations
+from .harness import check, implementations
+
+
+def ops(*chosen):
+    return pytest.mark.parametrize("op", chosen, ids=lambda op: op.name)
+
+
+kernels = implementations("cuda")
+
+
+@ops(*rwkv7_block_cases.WALKS)
+@implementations("xla")
+def test_the_definitions(op, implementation):
+    check(op, implementation, op.make())
+
+
+@pytest.mark.sanitize
+@kernels
+@ops(*rwkv7_block_cases.WALKS)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_the_kernels(op, implementation, dtype):
+    without = op.optional if dtype == "float16" else ()
+    check(op, implementation, op.make(dtype, wide=dtype == "bfloat16", without=without))
+
+
+@pytest.mark.sanitize
+@kernels
+@pytest.mark.parametrize(
+    ("op", "sizes"),
+    [
+        (six_mixes, {"T": 1, "C": 4096}),
+        (one_mix, {"T": 3, "C": 8}),
+        (gates, {"T": 1, "H": 5, "N": 128}),
+        (output, {"T": 2, "H": 131, "N": 4}),
+    ],
+    ids=lambda x: getattr(x, "name", ""),
+)
+def test_the_extreme_sizes(op, implementation, sizes):
+    check(op, implementation, op.make("bfloat16", **sizes))
+
+
+@implementations("cuda", "xla")
+@ops(six_mixes, one_mix)
+@pytest.mark.parametrize("real", [slice(0), slice(3), slice(40, 45), slice(0, None, 69)], ids=str)
+def test_the_shift_skips_long_padding_whatever_it_holds(op, implementation, real):
+    arguments = op.make()
+    arguments["mask"][0] = False
+    arguments["mask"][0, real] = True
+    arguments["reset"] &= arguments["mask"]
+    arguments["x"][~arguments["mask"]] = np.nan
+    check(op, implementation, arguments)
+
+
+@implementations("cuda", "xla")
+def test_a_key_of_zeros_has_a_finite_gradient(implementation):
+    arguments = gates.make()
+    arguments["k"][0, 3] = 0
+    check(gates, implementation, arguments)
+
+
+@pytest.mark.sanitize
+@kernels
+@pytest.mark.parametrize(
+    ("dtype", "sizes"),
+    [("float32", {}), ("bfloat16", {"I": 4200}), ("float16", {"B": 1, "I": 530, "O": 600})],
+)
+def test_thin_products(implementation, dtype, sizes):
+    check(products, implementation, products.make(dtype, **sizes))
+
+
+@kernels
+@pytest.mark.parametrize(
+    ("op", "sizes"),
+    [(six_mixes, {"C": 12}), (gates, {"N": 12}), (products, {"O": 12})],
+    ids=lambda x: getattr(x, "name", ""),
+)
+def test_other_sizes_take_the_definition(op, implementation, sizes):
+    arguments = op.make(**sizes)
+    outputs = jax.jit(harness.bind(op, implementation))(arguments)
+    harness.assert_outputs(op, "float32", outputs, op.oracle(**harness.widen(arguments))[0])
+
+
+@kernels
+@ops(one_mix, gates)
+def test_vmap_over_the_parameters(op, implementation):
+    arguments = op.make(T=3)
+    members = [
+        arguments | {name: op.make(T=3, seed=seed)[name] for name in op.parameters}
+        for seed in (1, 2)
+    ]
+    stacked = {name: np.stack([x[name] for x in members]) for name in op.parameters}
+    function = harness.bind(op, implementation)
+    outputs = jax.jit(jax.vmap(lambda own: function(arguments | own)))(stacked)
+    for index, member in enumerate(members):
+        expected, _ = op.oracle(**harness.widen(member))
+        harness.assert_outputs(op, "float32", [x[index] for x in outputs], expected)
+
+
+@kernels
+@ops(one_mix, gates, output)
+def test_second_derivatives(op, implementation):
+    transformations.test_second_derivatives(op, implementation, "reverse")
+
+
+@kernels
+@ops(six_mixes, gates)
+def test_under_shard_map(op, implementation):
+    mesh = jax.make_mesh((min(2, jax.device_count()),), ("B",), axis_types=(AxisType.Auto,))
+    rows = {name: PartitionSpec("B" if "B" in axes else None) for name, axes in op.inputs.items()}
+    function = harness.bind(op, implementation)
+    split = jax.shard_map(function, mesh=mesh, in_specs=(rows,), out_specs=PartitionSpec("B"))
+    harness.check_function(op, implementation, split, op.make(T=3))
+
+
+@kernels
+@ops(one_mix, gates, output)
+@pytest.mark.parametrize("mode", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_rows_and_heads_are_not_gathered(op, implementation, mode):
+    if jax.device_count() < 4:
+        pytest.skip("needs four devices")
+    mesh = jax.make_mesh((2, 2), ("B", "H"), axis_types=(mode, mode))
+
+    def place(x, axes):
+        spec = PartitionSpec(*(axis if axis in "BH" else None for axis in axes))
+        return jax.device_put(x, NamedSharding(mesh, spec))
+
+    arguments = op.make(T=3, H=2)
+    cotangents, expected = harness.expect(op, arguments)
+    inputs = (
+        {name: place(x, op.inputs[name]) for name, x in arguments.items()},
+        list(map(place, cotangents, op.outputs.values())),
+    )
+    function = harness.with_gradients(harness.bind(op, implementation))
+    with jax.set_mesh(mesh):
+        compiled = harness.compile_for(function, *inputs, targets=op.targets)
+        harness.assert_results(op, "float32", compiled(*inputs), expected)
+    assert "all-gather" not in compiled.as_text()

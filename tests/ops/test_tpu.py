@@ -1,0 +1,90 @@
+"""What a TPU would be given. The programs are lowered, never compiled or run."""
+
+import re
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from jax.extend.core import subjaxprs
+
+from jax_rwkv import training
+from jax_rwkv._binding import extension
+from jax_rwkv.models import RWKV, Config
+from jax_rwkv.ops.recurrence import chunk_scan
+from jax_rwkv.training._trainer import Trainer
+
+from . import harness
+from .harness import bind, with_gradients
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _as_on_a_tpu_host():
+    """With the kernels installed, so that it is the lowering that has to turn them down."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(chunk_scan, "default_device", lambda: types.SimpleNamespace(platform="tpu"))
+        if extension.emulator is not None:
+            patch.setattr(extension.emulator, "is_default", True)
+        jax.clear_caches()
+        yield
+    jax.clear_caches()
+
+
+def lower(jitted, *arguments):
+    return jitted.trace(*arguments).lower(lowering_platforms=("tpu",)).as_text()
+
+
+def assert_plain_and_precise(text):
+    """By default, a TPU rounds the float32 operands of a product to bfloat16."""
+    assert "custom_call" not in text
+    products = re.findall(r"stablehlo\.(?:dot_general|convolution).*", text)
+    assert [line for line in products if "[HIGHEST, HIGHEST]" not in line] == []
+    return products
+
+
+def test_the_tpu_program_is_made_of_precise_matrix_products(any_op):
+    arguments = any_op.make(B=2, T=40, H=1, N=8)
+    cotangents, _ = harness.expect(any_op, arguments)
+    text = lower(jax.jit(with_gradients(bind(any_op, None))), arguments, cotangents)
+    products = assert_plain_and_precise(text)
+    # The other ops have no matrix to multiply by, or one at most 8 wide.
+    assert products or not re.match("wkv[765]|mm8", any_op.name)
+    assert "slots" in arguments or not re.search(r"stablehlo\.(gather|scatter)", text)
+
+
+def serial_steps(jaxpr):
+    """The most iterations that one nest of loops takes."""
+    assert all(equation.primitive.name != "while" for equation in jaxpr.eqns)
+    nests = (
+        equation.params.get("length", 1) * serial_steps(inner)
+        for equation in jaxpr.eqns
+        for inner in subjaxprs(jaxpr.replace(eqns=[equation]))
+    )
+    return max(nests, default=1)
+
+
+def test_no_loop_in_training_goes_token_by_token(recurrence):
+    # With smaller heads, the trace also holds a loop over tokens that only a CPU takes.
+    arguments = recurrence.make("bfloat16", B=1, T=1024, H=1, N=64)
+
+    def steps(implementation):
+        function = bind(recurrence, implementation)
+        cotangents = jax.eval_shape(function, arguments)
+        return serial_steps(jax.make_jaxpr(with_gradients(function))(arguments, cotangents).jaxpr)
+
+    assert steps("reference") == 1024
+    assert steps("xla") <= 1024 // 32
+
+
+@pytest.mark.parametrize("version", [4, 5, 6, 7])
+def test_a_training_step(version):
+    heads = {} if version == 4 else {"head_size": 32}
+    config = Config(version=version, vocab_size=64, num_layers=2, width=32, **heads)
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):  # For Optax.
+        model = nnx.eval_shape(lambda: RWKV(config, rngs=nnx.Rngs(0)))
+        model = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), model)
+        trainer = Trainer(model, training.optimizer(1e-3))
+        text = lower(trainer._step, trainer.learned, jnp.ones((2, 9), jnp.int32), {})
+    assert assert_plain_and_precise(text)

@@ -1,0 +1,114 @@
+"""The fused steps of an RWKV-7 block, as entries for the contract suite's harness."""
+
+import numpy as np
+import rwkv7_block_oracles
+from cases import Op
+
+from jax_rwkv.ops.rwkv7_block import api
+
+
+def _op(kernel, function, oracle, inputs, outputs, sizes, float32=(), **fields):
+    def draw(rng, sizes):
+        def one(name, shape):
+            if name in ("mask", "reset"):
+                return rng.uniform(size=shape) < (0.8 if name == "mask" else 0.1)
+            x = rng.normal(size=shape) / (np.sqrt(shape[0]) if inputs[name][0] == "I" else 1)
+            return x.astype(np.float32) if name in float32 else x
+
+        return {name: one(name, [sizes[a] for a in axes]) for name, axes in inputs.items()}
+
+    handler = f"jax_rwkv_block_{kernel}"
+    defaults = {"targets": (f"{handler}_forward", f"{handler}_backward"), "name": kernel}
+    return Op(
+        function=function,
+        oracle=oracle,
+        draw=draw,
+        inputs=inputs,
+        outputs=outputs,
+        sizes=sizes,
+        odd_sizes=(),
+        random_sizes={},
+        coefficients=tuple(name for name, axes in inputs.items() if axes in ("C", "HN")),
+        **defaults | fields,
+    )
+
+
+def _norm_and_mix(shares, x, carried, scale, bias, update=None, mask=None, reset=None, **options):
+    parameters = [scale, bias, *shares]
+    return api.norm_and_mix(
+        x, update, carried, mask, reset, parameters, dtype=shares.dtype, **options
+    )
+
+
+def _mix_op(name, mixes, more):
+    return _op(
+        "mix",
+        _norm_and_mix,
+        rwkv7_block_oracles.norm_and_mix,
+        {"shares": "MC", "x": "BTC", "carried": "BC", "scale": "C", "bias": "C"}
+        | more
+        | {"mask": "BT", "reset": "BT"},
+        {"carried": "BC"} | {f"mix {i}": "BTC" for i in range(mixes)} | dict.fromkeys(more, "BTC"),
+        {"B": 2, "T": 70, "C": 72, "M": mixes},
+        float32=("x", "carried"),
+        name=name,
+        wide_outputs=("carried", "update"),
+        optional=("mask", "reset"),
+    )
+
+
+six_mixes, one_mix = _mix_op("six_mixes", 6, {}), _mix_op("one_mix", 1, {"update": "BTC"})
+
+_PROJECTIONS = ("r", "k", "v", "decay", "rate", "v_first", "blend")
+_GATE_PARAMETERS = ("w0", "a0", "v0", "k_k", "k_a", "r_k")
+_HEADS = {"B": 2, "T": 35, "H": 3, "N": 64}
+
+
+def _gates(implementation, **given):
+    projections, parameters = ([given.get(n) for n in x] for x in (_PROJECTIONS, _GATE_PARAMETERS))
+    return api.gates(projections, given.get("mask"), parameters, implementation=implementation)
+
+
+gates = _op(
+    "gates",
+    _gates,
+    rwkv7_block_oracles.gates,
+    dict.fromkeys(_PROJECTIONS, "BTHN") | dict.fromkeys(_GATE_PARAMETERS, "HN") | {"mask": "BT"},
+    dict.fromkeys(("log_decay", "k", "v", "a", "b"), "BTHN") | {"score": "BTH"},
+    _HEADS,
+    wide_outputs=("log_decay", "score"),
+    optional=("v_first", "blend", "mask"),
+)
+
+
+def _output(y, v, gate, score, scale, bias, implementation):
+    return (api.output(y, v, gate, score, [scale, bias], implementation=implementation),)
+
+
+output = _op(
+    "output",
+    _output,
+    rwkv7_block_oracles.output,
+    dict.fromkeys(("y", "v", "gate"), "BTHN") | {"score": "BTH", "scale": "HN", "bias": "HN"},
+    {"y": "BTHN"},
+    _HEADS,
+    float32=("score",),
+)
+
+
+def _products(x, plain, for_tanh, for_sigmoid, implementation):
+    matrices = plain, for_tanh, for_sigmoid
+    return api.products([x, 2 * x, -x], matrices, "nts", implementation=implementation)
+
+
+products = _op(
+    "products",
+    _products,
+    rwkv7_block_oracles.products,
+    {"x": "BTI", "plain": "IO", "for_tanh": "IP", "for_sigmoid": "IQ"},
+    {"plain": "BTO", "tanh": "BTP", "sigmoid": "BTQ"},
+    {"B": 3, "T": 1, "I": 75, "O": 24, "P": 8, "Q": 40},
+    targets=("jax_rwkv_block_products",),
+)
+
+WALKS = (six_mixes, one_mix, gates, output)
