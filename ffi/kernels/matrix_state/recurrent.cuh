@@ -1,10 +1,9 @@
 // Both passes for float32 inputs: token by token, in float32 throughout.
 //
 // Work:     a block per (row, head), a chunk at a time. In the backward pass a chunk has two
-// stages.
-//           Threads that own values take the state's gradient G back through it, for dv. Then
-//           threads that own a key replay each element of S and G, and sum the other gradients over
-//           values.
+//           stages. Threads that own values take the state's gradient G back through it, for dv.
+//           Then threads that own a key replay each element of S and G, and sum the other gradients
+//           over values.
 // Cost:     bound by arithmetic.
 // Aliasing: final_state may equal state, since each element has one owner.
 //

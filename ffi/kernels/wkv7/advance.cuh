@@ -4,9 +4,10 @@
 // The state's gradient obeys the same recurrence with time reversed, readers and writers swapped
 // and the pairings transposed:
 //
-//   forward:   U = X (A S + Lak V)          Y = R S + Mrb U + Mrk V          S = d S + B^T U + K^T
-//   V backward:  Z = X^T (B G + Mrb^T dY)    dV = K G + Lak^T Z + Mrk^T dY     G = d G + A^T Z +
-//   R^T dY
+//   forward                         backward
+//   U = X (A S + Lak V)             Z  = X^T (B G + Mrb^T dY)
+//   Y = R S + Mrb U + Mrk V         dV = K G + Lak^T Z + Mrk^T dY
+//   S = d S + B^T U + K^T V         G  = d G + A^T Z + R^T dY
 #pragma once
 
 #include "kernels/wkv7/chunk.cuh"
