@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from jax_rwkv._extras import import_optional
 
@@ -26,6 +26,19 @@ class Decoder(Protocol):
     def __call__(self, ids: Iterable[int], final: bool = False) -> str: ...
 
 
+def _checked_text(text: str) -> str:
+    if not isinstance(text, str):
+        raise TypeError(f"encode: text must be a str; got {type(text).__name__}.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(
+            f"encode: character {error.start} is {text[error.start]!r}, which is not text: "
+            "half a surrogate pair, or a byte that was not UTF-8."
+        ) from None
+    return text
+
+
 class Tokenizer(abc.ABC):
     """What `load` returns. Its ids are 0 to `vocab_size` - 1."""
 
@@ -33,16 +46,7 @@ class Tokenizer(abc.ABC):
 
     def encode(self, text: str) -> list[int]:
         """The ids of `text`, with nothing added or cut."""
-        if not isinstance(text, str):
-            raise TypeError(f"encode: text must be a str; got {type(text).__name__}.")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ValueError(
-                f"encode: character {error.start} is {text[error.start]!r}, which is not text: "
-                "half a surrogate pair, or a byte that was not UTF-8."
-            ) from None
-        return self._encode(text)
+        return self._encode(_checked_text(text))
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`. Bytes that are not UTF-8 become U+FFFD."""
@@ -55,8 +59,15 @@ class Tokenizer(abc.ABC):
     @abc.abstractmethod
     def _encode(self, text: str) -> list[int]: ...
 
+    def encode_arrays(self, texts: Sequence[str], dtype: DTypeLike) -> list[np.ndarray]:
+        """`encode` for many texts at once, on all cores."""
+        return [np.array(ids, dtype) for ids in self._encode_many(list(map(_checked_text, texts)))]
+
+    @abc.abstractmethod
+    def _encode_many(self, texts: list[str]) -> Iterable[ArrayLike]: ...
+
     def _encode_array(self, text: str, dtype: DTypeLike) -> np.ndarray:
-        return np.array(self._encode(text), dtype)
+        return self.encode_arrays([text], dtype)[0]
 
     def _checked(self, ids: Iterable[int]) -> list[int]:
         checked = list(map(operator.index, ids))
@@ -89,9 +100,9 @@ class _Bytes(_ByteTable):
     def _encode(self, text: str) -> list[int]:
         return list(text.encode())
 
-    def _encode_array(self, text: str, dtype: DTypeLike) -> np.ndarray:
-        # A list would take eight times the text's memory.
-        return np.frombuffer(text.encode(), np.uint8).astype(dtype, copy=False)
+    def _encode_many(self, texts: list[str]) -> Iterable[ArrayLike]:
+        # Lists would take eight times the texts' memory.
+        return (np.frombuffer(text.encode(), np.uint8) for text in texts)
 
 
 class _World(_ByteTable):
@@ -109,6 +120,9 @@ class _World(_ByteTable):
 
     def _encode(self, text: str) -> list[int]:
         return list(self._encoder.encode(text))
+
+    def _encode_many(self, texts: list[str]) -> Iterable[ArrayLike]:
+        return list(self._encoder.encode_batch(texts))
 
 
 class _HuggingFace(Tokenizer):
@@ -131,6 +145,9 @@ class _HuggingFace(Tokenizer):
 
     def _encode(self, text: str) -> list[int]:
         return list(self._library.encode(text, add_special_tokens=False).ids)
+
+    def _encode_many(self, texts: list[str]) -> Iterable[ArrayLike]:
+        return (each.ids for each in self._library.encode_batch(texts, add_special_tokens=False))
 
     def decoder(self) -> Decoder:
         # A token's text can depend on the one before it, so the last piece stays as context.

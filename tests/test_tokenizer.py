@@ -72,6 +72,13 @@ def test_streaming_never_splits_a_character(any_tokenizer):
     assert decode([], final=True) == ""
 
 
+def test_many_texts_encode_as_each_does(any_tokenizer):
+    texts = [TEXT, "", "a"]
+    arrays = any_tokenizer.encode_arrays(texts, "uint16")
+    assert [array.tolist() for array in arrays] == list(map(any_tokenizer.encode, texts))
+    assert {array.dtype.name for array in arrays} == {"uint16"}
+
+
 def test_half_a_character_at_the_end_is_marked(any_tokenizer):
     assert any_tokenizer.decode(any_tokenizer.encode("a𓀀")[:-1]) == "a\ufffd"
 

@@ -18,11 +18,11 @@ from jax_rwkv.models import RWKV, Config
 
 
 def abstract_model(config: Config, options: dict[str, Any]) -> RWKV:
-    # Blocks differ only in their initial values, so tracing one of them is enough.
-    shallow = dataclasses.replace(config, num_layers=1)
+    # After the first, blocks differ only in their initial values, so tracing two is enough.
+    shallow = dataclasses.replace(config, num_layers=min(config.num_layers, 2))
     model: RWKV = nnx.eval_shape(lambda: RWKV(shallow, **options, rngs=nnx.Rngs(0)))
     model.config = config
-    model.blocks = nnx.List(nnx.clone(model.blocks[0]) for _ in range(config.num_layers))
+    model.blocks.extend(nnx.clone(model.blocks[1]) for _ in range(2, config.num_layers))
     return model
 
 

@@ -1,11 +1,12 @@
 """What can take the place of a model's `nnx.Linear`."""
 
-from typing import Any, cast
+import math
+import numbers
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.typing import DTypeLike
 
 from jax_rwkv import Implementation, QuantizedMatrix, dequantize, mm8
 from jax_rwkv.nn._numerics import Numerics
@@ -31,27 +32,43 @@ class QuantizedLinear(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         return mm8(
             x.astype(self.dtype),
-            self._matrix(),
+            self.matrix(),
             out_dtype=self.out_dtype,
             implementation=self.implementation,
         )
 
-    def _matrix(self) -> QuantizedMatrix:
+    def matrix(self) -> QuantizedMatrix:
         return QuantizedMatrix(*(x[...] for x in (self.values, self.mx, self.rx, self.my, self.ry)))
 
     def dense(self) -> jax.Array:
         """The float32 [in, out] matrix that the layer multiplies by."""
-        return dequantize(self._matrix(), jnp.float32)
+        return dequantize(self.matrix(), jnp.float32)
+
+
+def checked_alpha(owner: str, alpha: object) -> float:
+    if isinstance(alpha, bool) or not isinstance(alpha, numbers.Real):
+        raise TypeError(f"{owner} must be a number; got {alpha!r:.40}.")
+    if not 0 < float(alpha) < math.inf:
+        raise ValueError(f"{owner} must be positive and finite; got {alpha}.")
+    return float(alpha)
 
 
 class LoRALinear(nnx.Module):
-    """`base`, plus a low-rank product whose factors are float32."""
+    """`base`, plus `alpha / rank` times a product of float32 factors. By default that is 1."""
 
-    def __init__(self, base: nnx.Linear | QuantizedLinear, rank: int, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self,
+        base: nnx.Linear | QuantizedLinear,
+        rank: int,
+        rngs: nnx.Rngs,
+        alpha: float | None = None,
+    ) -> None:
         self.base = base
         self.in_features, self.out_features = base.in_features, base.out_features
         self.param_dtype = base.param_dtype
-        self.numerics = Numerics(jnp.dtype(cast(DTypeLike, base.dtype)), jnp.dtype(jnp.float32))
+        self.alpha = checked_alpha("LoRA's alpha", rank if alpha is None else alpha)
+        self.scale = self.alpha / rank
+        self.numerics = Numerics(jnp.dtype(base.dtype or jnp.float32), jnp.dtype(jnp.float32))
         down = jax.nn.initializers.lecun_normal()(
             rngs.params(), (self.in_features, rank), jnp.float32
         )
@@ -59,11 +76,14 @@ class LoRALinear(nnx.Module):
         self.lora_b = nnx.LoRAParam(jnp.zeros((rank, self.out_features), jnp.float32))
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        matmul = self.numerics.matmul
-        return self.base(x) + matmul(matmul(x, self.lora_a), self.lora_b)
+        y, numerics = self.base(x), self.numerics
+        if numerics.dtype == jnp.float16 != y.dtype:  # The base left float16 for want of range.
+            numerics = Numerics(y.dtype, numerics.param_dtype)
+        change = numerics.matmul(self.scale * numerics.matmul(x, self.lora_a), self.lora_b)
+        return y + change.astype(y.dtype)
 
     def dense(self) -> jax.Array:
         """The float32 [in, out] matrix that the layer multiplies by."""
         base = self.base.kernel[...] if isinstance(self.base, nnx.Linear) else self.base.dense()
         change = jnp.matmul(self.lora_a[...], self.lora_b[...], precision=jax.lax.Precision.HIGHEST)
-        return base.astype(jnp.float32) + change
+        return base.astype(jnp.float32) + self.scale * change
