@@ -1,0 +1,34 @@
+"""Progress of long jobs: tqdm's bar on a terminal, and plain lines in a log."""
+
+import sys
+from typing import Any
+
+from tqdm import tqdm
+
+SECONDS_BETWEEN_LINES = 5.0
+
+
+class _Lines(tqdm):  # type: ignore[misc]
+    _shown: int | None = None
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        if self.n not in (self.initial, self._shown):
+            self._shown = self.n
+            print(self, file=self.fp, flush=True)
+
+    def close(self) -> None:
+        if not self.disable:
+            try:
+                self.display()
+            finally:
+                self.delay = float("inf")  # Or tqdm would end its bar with a blank line.
+                super().close()
+
+
+def progress_bar(total: int | None, **options: Any) -> tqdm:
+    """Takes tqdm's options. Without a terminal, prints a line every few seconds and at the end."""
+    stream = options.setdefault("file", sys.stderr)
+    if stream.isatty():
+        return tqdm(total=total, **{"dynamic_ncols": True} | options)
+    plain = {"ncols": 0, "mininterval": SECONDS_BETWEEN_LINES, "miniters": 1}
+    return _Lines(total=total, **plain | options)
