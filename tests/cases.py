@@ -38,6 +38,11 @@ class Op:
     # Sizes that the kernel refuses, and what it then says.
     too_large: tuple[dict[str, int], str] | None = ({"N": 256}, "up to 128; got 256")
     step: "Op | None" = None  # The decoding form of a recurrence.
+    # For the marks of selection.py.
+    sampled: bool = False  # It shares most of its Python with an op that takes the whole suite.
+    own_kernels: bool = True  # False for a variant of another op's kernels.
+    own_handlers: bool = True  # False if it calls another op's as they are.
+    own_xla: bool = True  # False if "xla" is the reference.
 
     @property
     def parameters(self):
@@ -141,6 +146,7 @@ wkv7_step = Op(
     targets=("jax_rwkv_wkv7_step",),
     optional=("reset",),
     coefficients=("log_decay",),
+    own_xla=False,
 )
 
 wkv7_step_pooled = dataclasses.replace(
@@ -184,6 +190,8 @@ wkv7 = Op(
 def _family(name, draw, oracle, inputs, state, step_handler):
     """A recurrence, its step and its pooled step, at WKV-7's sizes."""
     shared = [argument for argument, axes in inputs.items() if "B" not in axes]
+    own_step = step_handler == f"jax_rwkv_{name}_step"
+    marks = {"sampled": True, "own_kernels": own_step}
     token = {argument: axes.replace("T", "") for argument, axes in inputs.items()}
     step = dataclasses.replace(
         wkv7_step,
@@ -195,6 +203,8 @@ def _family(name, draw, oracle, inputs, state, step_handler):
         outputs={"y": token["v"], "state": f"B{state}"},
         targets=(step_handler,),
         coefficients=("log_decay", "u"),
+        own_handlers=own_step,
+        **marks,
     )
     pooled = dataclasses.replace(
         step,
@@ -218,6 +228,7 @@ def _family(name, draw, oracle, inputs, state, step_handler):
         targets=(f"jax_rwkv_{name}_forward", f"jax_rwkv_{name}_backward"),
         step=step,
         coefficients=("log_decay", "u"),
+        **marks,
     )
     return sequence, step, pooled
 
@@ -342,6 +353,7 @@ def _mhc(name, inputs, outputs, *kernels, **fields):
         sharded="B",
         wide_outputs=("h_post", "h_res"),
         any_rank=True,
+        own_xla=False,
         **{
             "odd_sizes": ({"T": 0}, {"C": 0}, {"S": 1, "C": 1}, {"S": 5, "C": 700}, {"S": 8}),
             "too_large": ({"S": 9}, "up to 8 streams; got 9"),

@@ -13,6 +13,7 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 
 import jax
 import pytest
+import selection
 
 from jax_rwkv._binding import dispatch, extension
 
@@ -41,10 +42,19 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU, and is skipped without one")
     config.addinivalue_line("markers", "sanitize: a few small launches, for compute-sanitizer")
+    for marker in selection.MARKERS:
+        config.addinivalue_line("markers", marker)
     # Compiling for the CPU is most of the suite's time, and the older emitters are far quicker.
     if jax.__version__.startswith("0.10.") and not config.getoption("--exhaustive"):
         os.environ["XLA_FLAGS"] = f"{QUICK_CPU_COMPILER} {os.environ.get('XLA_FLAGS', '')}"
     choose_kernels()
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--exhaustive"):
+        chosen = selection.is_binding if config.getoption("--binding") else selection.is_default
+        config.hook.pytest_deselected(items=[item for item in items if not chosen(item)])
+        items[:] = filter(chosen, items)
 
 
 def choose_kernels():

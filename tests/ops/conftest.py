@@ -4,15 +4,6 @@ import pytest
 
 from jax_rwkv.ops.recurrence import chunk_scan
 
-from .selection import is_binding, is_default
-
-
-def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--exhaustive"):
-        chosen = is_binding if config.getoption("--binding") else is_default
-        config.hook.pytest_deselected(items=[item for item in items if not chosen(item)])
-        items[:] = filter(chosen, items)
-
 
 @pytest.fixture(autouse=True)
 def _strict_promotion():

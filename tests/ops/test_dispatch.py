@@ -8,6 +8,7 @@ from pathlib import Path
 
 import jax
 import pytest
+from selection import binding, binding_of_each_kind, unsampled_ops_only
 
 from jax_rwkv._binding import extension
 from jax_rwkv.ops.wkv7.api import default_implementation
@@ -36,6 +37,7 @@ def uses_kernel(op, text):
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
+@unsampled_ops_only
 def test_the_default_follows_the_platform(op, install):
     install(["80-virtual"])
     assert uses_kernel(op, lower(op, None, "cuda"))
@@ -43,6 +45,7 @@ def test_the_default_follows_the_platform(op, install):
     assert not uses_kernel(op, lower(op, "xla", "cuda"))
 
 
+@binding_of_each_kind
 def test_one_export_serves_cuda_tpu_and_cpu(any_op, install):
     install(["80-virtual"])
     op, arguments = any_op, any_op.make(T=2, N=8)
@@ -61,6 +64,7 @@ def test_one_export_serves_cuda_tpu_and_cpu(any_op, install):
 
 
 @pytest.mark.parametrize("plain", [False, True], ids=["full", "plain"])
+@unsampled_ops_only
 def test_the_default_is_right_on_the_cpu_beside_the_extension(op, install, plain):
     install(["80-virtual"])
     arguments = op.make("bfloat16", without=op.optional if plain else (), T=4, N=48)
@@ -76,6 +80,7 @@ def test_the_default_is_right_on_the_cpu_beside_the_extension(op, install, plain
         (["90-real"], None),
     ],
 )
+@unsampled_ops_only
 def test_falling_back_on_a_gpu_warns_once(op, install, architectures, reason):
     if reason is None and op.too_large is None:
         pytest.skip("the kernel takes every size")
@@ -124,6 +129,8 @@ def test_which_gpus_an_architecture_covers(architecture, covered, not_covered):
 
 @pytest.mark.usefixtures("kernels_by_default")
 @pytest.mark.filterwarnings("error::RuntimeWarning")
+@binding_of_each_kind
+@unsampled_ops_only
 def test_the_default_runs_the_cuda_kernels(op):
     harness.check_function(op, "cuda", bind(op, None), op.make("bfloat16"))
     assert default_implementation(64, "bfloat16")[0] == "cuda"
@@ -138,6 +145,7 @@ def test_jax_sees_this_machines_cuda_device():
     assert jax.default_backend() == "gpu", "install jax-rwkv[cuda13], or set JAX_PLATFORMS=cpu"
 
 
+@binding
 def test_importing_has_no_side_effects(tmp_path):
     script = """
 import os, sys, jax

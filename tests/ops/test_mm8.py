@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from selection import binding
 
 from jax_rwkv import QuantizedMatrix, dequantize, mm8, quantize
 from jax_rwkv.export import disabled_checks
@@ -169,6 +170,7 @@ def test_the_cuda_gradient_for_x_keeps_no_activation():
 
 @implementations("cuda", "xla")
 @modes
+@binding(implementation="cuda")
 def test_rows_and_columns_are_split(implementation, mode):
     arguments = cases.mm8.make("bfloat16", B=8)
     text = check_sharded(cases.mm8, implementation, mode, arguments, "BO")

@@ -9,6 +9,7 @@ from pathlib import Path
 import cases
 import jax
 from jax.sharding import NamedSharding
+from selection import binding
 
 import jax_rwkv
 
@@ -94,6 +95,7 @@ def test_a_second_process_hits_the_persistent_cache(tmp_path):
     assert second == ["hits"] * len(first)
 
 
+@binding
 def test_a_second_process_runs_an_exported_kernel(tmp_path):
     function, checks = jax.jit(bind(cases.wkv7, "cuda")), jax_rwkv.export.disabled_checks()
     exported = jax.export.export(function, disabled_checks=checks)(cases.wkv7.make(T=2))

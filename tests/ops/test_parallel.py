@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from selection import binding_on_cuda
 
 from jax_rwkv import parallel
 
@@ -93,6 +94,7 @@ def edges(arguments):
 
 @implementations("cuda", "xla")
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@binding_on_cuda(dtype="bfloat16")
 def test_state_mask_and_reset(op, implementation, dtype):
     arguments = op.make(dtype, edit=edges, **SIZES)
     ((y, _), gradients), _ = check(op, implementation, arguments)
@@ -172,6 +174,7 @@ def test_a_shared_state_on_three_devices_without_check_vma(op, implementation):
 
 
 @implementations("cuda")
+@binding_on_cuda
 def test_heads_may_stay_explicit(op, implementation):
     mesh = make_mesh(implementation, kind=AxisType.Explicit)
     check(op, implementation, op.make(edit=weak_decay, **SIZES), mesh=mesh, manual=("time",))

@@ -2,8 +2,11 @@
 
 import jax
 import numpy as np
+from selection import on_own_handlers
 
 from . import harness
+
+pytestmark = on_own_handlers
 
 
 def test_only_the_named_slots_change(pooled, implementation):

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from selection import on_cuda, on_own_handlers, on_own_kernels, sample, unsampled_ops_only
 
 from jax_rwkv.ops.recurrence.chunk_scan import ACCELERATOR_SCHEDULE
 from jax_rwkv.ops.wkv4 import xla as wkv4_xla
@@ -18,6 +19,8 @@ from . import harness
 from .harness import check, implementations
 
 both_dtypes = pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+# The pure-JAX cases of these tests have the same shapes.
+on_shared_compilations = sample(op=lambda op: op.own_kernels, dtype="float32")
 FLAGS = ("mask", "reset")
 
 
@@ -51,6 +54,8 @@ def parameters_of(op, arguments):
 
 @both_dtypes
 @pytest.mark.parametrize("strong", [-100, -1e30, -np.inf])
+@on_cuda(strong=(-100, -np.inf))
+@sample(op=cases.wkv6, implementation="xla", strong=-np.inf, dtype="float32")
 def test_strong_decay_at_the_edges_of_chunks(recurrence, implementation, dtype, strong):
     def edit(arguments):
         arguments["log_decay"][:] = -0.01
@@ -65,6 +70,7 @@ def test_strong_decay_at_the_edges_of_chunks(recurrence, implementation, dtype, 
 
 @both_dtypes
 @pytest.mark.parametrize("log_decay", [-5, -12, -16])
+@on_own_kernels
 def test_strong_decay_at_every_step(recurrence, implementation, dtype, log_decay):
     arguments = recurrence.make(dtype, without=FLAGS)
     arguments["log_decay"][:] = log_decay
@@ -72,6 +78,7 @@ def test_strong_decay_at_every_step(recurrence, implementation, dtype, log_decay
 
 
 @both_dtypes
+@on_own_handlers
 def test_wide_range_of_decay(recurrence, implementation, dtype):
     arguments = recurrence.make(dtype, without=FLAGS)
     exponents = np.random.default_rng(2).uniform(-8, 3, arguments["log_decay"].shape)
@@ -81,6 +88,7 @@ def test_wide_range_of_decay(recurrence, implementation, dtype):
 
 @matrix_states
 @both_dtypes
+@on_cuda(dtype="bfloat16")
 def test_weak_decay_is_not_rounded_away(recurrence, implementation, dtype):
     arguments = recurrence.make(dtype, wide=True, without=FLAGS, B=1, T=4096, H=1)
     arguments["log_decay"][:] = -1e-4
@@ -105,6 +113,8 @@ def test_wkv7_on_a_repeated_key(implementation, dtype):
 
 @matrix_states
 @both_dtypes
+@on_cuda
+@on_shared_compilations
 def test_the_state_is_indexed_key_then_value(recurrence, implementation, dtype):
     def edit(arguments):
         for x in arguments.values():
@@ -116,6 +126,7 @@ def test_the_state_is_indexed_key_then_value(recurrence, implementation, dtype):
     np.testing.assert_array_equal(harness.widen(y), np.broadcast_to(np.arange(64) == 5, y.shape))
 
 
+@on_own_handlers
 def test_what_rows_share_gets_the_sum_of_their_gradients(recurrence, implementation):
     arguments = recurrence.make("bfloat16", without=FLAGS, B=64, T=33, H=1)
     arguments["state"] = arguments["state"][:1]
@@ -128,6 +139,7 @@ def test_what_rows_share_gets_the_sum_of_their_gradients(recurrence, implementat
 
 
 @pytest.mark.parametrize("state", ["shared", None])
+@on_own_handlers
 def test_a_step_takes_a_shared_or_empty_state(recurrence, implementation, state):
     arguments = recurrence.step.make()
     arguments["state"] = arguments["state"][:1] if state else None
@@ -137,6 +149,7 @@ def test_a_step_takes_a_shared_or_empty_state(recurrence, implementation, state)
 
 
 @implementations("cuda", "xla")
+@on_own_kernels
 def test_chained_calls_match_one_pass(recurrence, implementation):
     def chained(arguments):
         def part(op, time, state):
@@ -156,6 +169,8 @@ def test_chained_calls_match_one_pass(recurrence, implementation):
 
 @both_dtypes
 @pytest.mark.parametrize("side", ["left", "right", "middle"])
+@on_cuda
+@on_shared_compilations
 def test_padding_is_inert_whatever_it_holds(recurrence, implementation, dtype, side):
     arguments = recurrence.make(dtype, edit=unflagged)
     mask = arguments["mask"]
@@ -175,6 +190,8 @@ def test_padding_is_inert_whatever_it_holds(recurrence, implementation, dtype, s
 
 
 @both_dtypes
+@on_cuda
+@on_shared_compilations
 def test_packed_documents_match_separate_runs(recurrence, implementation, dtype):
     starts = [[0, 2, 3], [0, 1, 2, 32], [0, 15, 16, 31, 47, 48, 63, 64, 129]]
     arguments = recurrence.make(dtype, edit=unflagged)
@@ -191,6 +208,8 @@ def test_packed_documents_match_separate_runs(recurrence, implementation, dtype)
 
 
 @both_dtypes
+@on_cuda
+@on_shared_compilations
 def test_a_reset_clears_a_state_of_nan(recurrence, implementation, dtype):
     arguments = recurrence.make(dtype, edit=unflagged)
     arguments["state"][:] = np.nan
@@ -201,6 +220,8 @@ def test_a_reset_clears_a_state_of_nan(recurrence, implementation, dtype):
 
 
 @both_dtypes
+@on_cuda
+@on_shared_compilations
 def test_nan_stays_in_its_document(recurrence, implementation, dtype):
     arguments = recurrence.make(dtype, edit=unflagged)
     arguments["reset"][:, 70] = True
@@ -219,6 +240,7 @@ def test_nan_stays_in_its_document(recurrence, implementation, dtype):
 
 
 @both_dtypes
+@unsampled_ops_only
 def test_xla_as_scheduled_for_accelerators(recurrence, dtype):
     """On a GPU this runs there, where float32 must not quietly become TF32."""
     by_chunks = {cases.wkv7: wkv7_xla.by_chunks, cases.wkv4: wkv4_xla.sequence}.get(
@@ -252,6 +274,7 @@ def test_hard_cases_as_scheduled_for_accelerators(case):
 
 @only(cases.wkv7, cases.wkv6)
 @implementations("xla")
+@unsampled_ops_only
 def test_a_tiny_state_goes_by_tokens_only_on_a_cpu(recurrence, implementation, monkeypatch):
     monkeypatch.undo()
     arguments = recurrence.make(B=1, T=37, H=1, N=6)

@@ -3,10 +3,11 @@
 import jax
 import numpy as np
 import pytest
+from selection import unsampled_ops_only
 
 from . import harness
 
-pytestmark = harness.implementations("cuda")
+pytestmark = [harness.implementations("cuda"), unsampled_ops_only]
 
 
 def weaken_decay(arguments):

@@ -6,6 +6,7 @@ import cases
 import jax
 import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from selection import binding_on_cuda, on_own_kernels, sample, unsampled_ops_only
 
 from . import harness
 from .harness import bind, implementations, with_gradients
@@ -77,6 +78,8 @@ def sums_of(op):
 @implementations("cuda", "xla")
 @pytest.mark.parametrize("op", [op for op in cases.OPS if op.sharded], ids=name_of)
 @pytest.mark.parametrize("plain", [False, True], ids=["full", "plain"])
+@binding_on_cuda(plain=False)
+@sample(plain=False)
 def test_rows_and_heads(op, implementation, mode, plain):
     arguments = op.make("bfloat16", without=op.optional if plain else (), **SIZES)
     text = check_sharded(op, implementation, mode, arguments, op.sharded)
@@ -85,6 +88,8 @@ def test_rows_and_heads(op, implementation, mode, plain):
 
 @modes
 @implementations("cuda", "xla")
+@binding_on_cuda
+@on_own_kernels
 def test_a_replicated_state_sums_its_gradient_across_devices(recurrence, implementation, mode):
     arguments = recurrence.make(without=["mask", "reset"], **SIZES | {"N": 8})
     arguments["state"] = arguments["state"][:1]
@@ -93,6 +98,8 @@ def test_a_replicated_state_sums_its_gradient_across_devices(recurrence, impleme
 
 
 @implementations("cuda", "xla")
+@binding_on_cuda
+@unsampled_ops_only
 def test_a_scan_carries_the_state_under_shard_map(recurrence, implementation):
     def in_two_pieces(arguments):
         def advance(state, piece):
@@ -113,12 +120,15 @@ def test_a_scan_carries_the_state_under_shard_map(recurrence, implementation):
 
 @modes
 @implementations("cuda", "xla")
+@binding_on_cuda
 def test_a_pool_split_by_heads(pooled, implementation, mode):
     text = check_sharded(pooled, implementation, mode, pooled.make(**SIZES), "HC")
     assert_nothing_moves(text)
 
 
 @implementations("cuda")
+@binding_on_cuda
+@on_own_kernels
 def test_a_donated_pool_split_by_heads_stays_in_place(pooled, implementation):
     """With the shardings given to `jit` alone, so that no array's type names the mesh."""
     arguments, mesh = pooled.make(**SIZES | {"P": 256}), make_mesh(implementation, "auto")
@@ -143,6 +153,7 @@ def test_a_donated_pool_split_by_heads_stays_in_place(pooled, implementation):
 @modes
 @implementations("cuda", "xla")
 @pytest.mark.parametrize("op", [*cases.STATELESS, *cases.MHC_PARTS], ids=name_of)
+@binding_on_cuda
 def test_tokens(op, implementation, mode):
     split = {"B": "rows", "T": "heads"}
     text = check_sharded(op, implementation, mode, op.make("bfloat16", **SIZES), split)
@@ -151,6 +162,7 @@ def test_tokens(op, implementation, mode):
 
 @implementations("cuda")
 @pytest.mark.parametrize("mode", ["auto", "explicit"])
+@on_own_kernels
 def test_any_other_axis_gives_right_values_or_says_what_to_do(any_op, implementation, mode):
     op, arguments = (
         any_op,
@@ -182,6 +194,8 @@ def split_in_time(op, mesh):
 
 
 @implementations("cuda")
+@binding_on_cuda
+@unsampled_ops_only
 def test_time_split_in_auto_mode_is_gathered(recurrence, implementation):
     arguments, placed = split_in_time(recurrence, make_mesh(implementation, "auto"))
     expected, _ = recurrence.oracle(**harness.widen(arguments))
@@ -190,6 +204,7 @@ def test_time_split_in_auto_mode_is_gathered(recurrence, implementation):
 
 
 @implementations("xla")
+@unsampled_ops_only
 def test_time_split_in_explicit_mode_is_refused(recurrence, implementation):
     _, placed = split_in_time(recurrence, make_mesh(implementation, "explicit"))
     with pytest.raises(ValueError, match=r"only B and [HC] may be sharded.*jax\.sharding\.reshard"):

@@ -5,6 +5,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from selection import (
+    binding,
+    binding_of_each_kind,
+    binding_on_cuda,
+    on_cuda,
+    on_own_handlers,
+    on_own_kernels,
+    once_per_function,
+    sample,
+    unsampled_ops_only,
+)
 
 from . import harness
 from .harness import bind, compile_for, implementations, targets_of, with_gradients
@@ -28,6 +39,10 @@ def floats_of(arguments):
     return {name: x for name, x in arguments.items() if harness.is_float(x)}
 
 
+@binding_on_cuda
+@once_per_function
+@on_cuda
+@sample(implementation="xla", op=lambda op: op.own_kernels and op in cases.RECURRENCES)
 def test_eager(op, implementation):
     arguments = small(op)
     cotangents, expected = harness.expect(op, arguments)
@@ -36,6 +51,8 @@ def test_eager(op, implementation):
 
 
 @implementations("cuda")
+@binding_on_cuda
+@on_own_kernels
 def test_with_jit_disabled(op, implementation):
     arguments = small(op)
     with jax.disable_jit():
@@ -45,6 +62,10 @@ def test_with_jit_disabled(op, implementation):
 
 @implementations("cuda", "xla")
 @pytest.mark.parametrize("mapped", ["first", "state", "flags", "parameters", "all"])
+@binding_on_cuda(mapped=("first", "state", "parameters", "all"))
+@on_own_handlers
+@on_cuda(mapped="parameters")
+@sample(implementation="xla", mapped="all")
 def test_vmap_of_the_gradient(op, implementation, mapped):
     variants = [small(op, seed=seed) for seed in range(3)]
     names = {
@@ -65,6 +86,9 @@ def test_vmap_of_the_gradient(op, implementation, mapped):
     harness.assert_results(op, "float32", actual, expected)
 
 
+@binding_on_cuda
+@once_per_function
+@on_cuda
 def test_gradient_of_nested_vmap(op, implementation):
     grid = [[small(op, seed=3 * i + j, without=op.optional) for j in range(3)] for i in range(2)]
     cotangents, expected = stack([stack([harness.expect(op, x) for x in row]) for row in grid])
@@ -75,6 +99,7 @@ def test_gradient_of_nested_vmap(op, implementation):
 
 
 @implementations("cuda")
+@binding_on_cuda
 def test_nested_vmap_over_different_arguments(op, implementation):
     variants, (first, *_) = [small(op, seed=seed) for seed in range(3)], op.inputs
     firsts = [{first: x.pop(first)} for x in variants][:2]
@@ -93,6 +118,7 @@ def test_nested_vmap_over_different_arguments(op, implementation):
 
 
 @implementations("cuda")
+@binding_on_cuda
 def test_vmap_over_nothing(op, implementation):
     arguments = small(op)
     outputs = jax.vmap(bind(op, implementation))({n: x[None][:0] for n, x in arguments.items()})
@@ -101,6 +127,8 @@ def test_vmap_over_nothing(op, implementation):
 
 
 @implementations("cuda", "xla")
+@binding_on_cuda
+@on_cuda
 def test_jacrev(op, implementation):
     arguments = small(op, B=1, H=1)
     outputs, pull_back = op.oracle(**harness.widen(arguments))
@@ -124,6 +152,9 @@ def derivative_along(function, arguments, direction):
 
 
 @implementations("xla", "reference")
+@binding(op=(cases.wkv7, cases.mm8), implementation="xla")
+@once_per_function
+@sample(implementation="xla")
 def test_forward_mode(op, implementation):
     arguments, direction = small(op, T=19), floats_of(small(op, T=19, seed=5))
 
@@ -137,6 +168,8 @@ def test_forward_mode(op, implementation):
 
 @implementations("cuda", "xla")
 @pytest.mark.parametrize("outer", ["reverse", "forward"])
+@binding_on_cuda
+@on_cuda(outer="reverse")
 def test_second_derivatives(op, implementation, outer):
     arguments, direction = small(op), floats_of(small(op, seed=5))
 
@@ -159,6 +192,8 @@ def test_second_derivatives(op, implementation, outer):
 
 
 @implementations("cuda", "xla")
+@binding_on_cuda
+@on_cuda
 def test_scan_over_checkpointed_layers(op, implementation):
     layers = [small(op, seed=seed) for seed in range(3)]
     cotangents, expected = stack([harness.expect(op, layer) for layer in layers])
@@ -168,6 +203,8 @@ def test_scan_over_checkpointed_layers(op, implementation):
     harness.assert_results(op, "float32", actual, expected)
 
 
+@binding_of_each_kind
+@unsampled_ops_only
 def test_checkpoint_saves_no_cuda_residual_in_its_first_pass(recurrence):
     arguments = small(recurrence)
     cotangents, _ = harness.expect(recurrence, arguments)
@@ -183,6 +220,8 @@ def test_checkpoint_saves_no_cuda_residual_in_its_first_pass(recurrence):
 @pytest.mark.parametrize(
     "op", [op for op in cases.OPS if "state" in op.inputs], ids=lambda op: op.name
 )
+@binding_on_cuda
+@on_own_handlers
 def test_a_donated_state_is_reused(op, implementation):
     arguments = op.make()
     expected, _ = op.oracle(**harness.widen(arguments))
@@ -197,6 +236,7 @@ def test_a_donated_state_is_reused(op, implementation):
 
 
 @implementations("cuda")
+@binding_on_cuda
 def test_donating_every_input_spoils_no_gradient(op, implementation):
     arguments = small(op)
     cotangents, expected = harness.expect(op, arguments)

@@ -6,6 +6,14 @@ import jax
 import numpy as np
 import pytest
 from hypothesis import strategies
+from selection import (
+    on_cuda,
+    on_own_handlers,
+    on_own_kernels,
+    once_per_function,
+    sample,
+    unsampled_ops_only,
+)
 
 from . import harness
 from .harness import check, implementations
@@ -14,20 +22,29 @@ DTYPES = ["bfloat16", "float16", "float32"]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@on_own_handlers
+@sample(implementation=("cuda", "xla"), dtype="float32")
+@sample(op=lambda op: op.own_xla, dtype="float32")
 def test_every_argument(op, implementation, dtype):
     check(op, implementation, op.make(dtype))
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@once_per_function
+@on_own_handlers(dtype="bfloat16")
 def test_required_arguments_only(op, implementation, dtype):
     check(op, implementation, op.make(dtype, without=op.optional))
 
 
+@once_per_function
+@on_own_handlers
 def test_float32_coefficients_beside_16_bit_activations(op, implementation):
     check(op, implementation, op.make("bfloat16", wide=True))
 
 
 @implementations("xla", "reference")
+@once_per_function
+@unsampled_ops_only
 def test_float64(op, implementation):
     with jax.enable_x64():
         check(op, implementation, op.make("float64"))
@@ -41,11 +58,16 @@ def test_float64(op, implementation):
         for sizes in op.odd_sizes
     ],
 )
+@once_per_function
+@on_cuda(op=lambda op: op.own_kernels and op not in cases.POOLED)
+@on_cuda(op=cases.wkv5, sizes={"T": 17, "N": 48})
 def test_odd_sizes(op, implementation, sizes):
     for dtype in ["float32", "bfloat16"] if implementation == "cuda" else ["float32"]:
         check(op, implementation, op.make(dtype, **sizes))
 
 
+@once_per_function
+@unsampled_ops_only
 def test_random_calls(op, implementation):
     @hypothesis.settings(
         max_examples=12 if implementation == "cuda" else 3,  # Compiling is what takes time.
@@ -70,6 +92,7 @@ def test_random_calls(op, implementation):
 
 
 @implementations("cuda", "xla")
+@on_cuda(op=lambda op: op.own_kernels and op in cases.RECURRENCES)
 def test_an_unused_output_needs_no_cotangent(op, implementation):
     arguments = op.make("bfloat16")
     for used in range(len(op.outputs)):
@@ -88,6 +111,8 @@ def test_an_unused_output_needs_no_cotangent(op, implementation):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@once_per_function
+@on_own_kernels
 def test_every_run_gives_the_same_bits(op, implementation, dtype):
     arguments = op.make(dtype)
     cotangents, _ = harness.expect(op, arguments)
@@ -108,6 +133,9 @@ def test_every_run_gives_the_same_bits(op, implementation, dtype):
         ("float32", 128, False),
     ],
 )
+@on_own_handlers(dtype="bfloat16")
+@on_own_handlers(dtype="float32", size=128)
+@sample(op=cases.wkv6, dtype="float16")
 def test_small_launches(op, implementation, dtype, size, plain):
     sizes = {"B": 4, "H": 2, "N": size, "C": size + 3} | (
         {"B": 2, "T": 83} if "T" in op.sizes else {}
