@@ -41,8 +41,10 @@ def check_tokens(tokens: Any, mask: Any, reset: Any, vocab_size: int) -> tuple[j
     return ids, Flags.for_rows(mask, reset, ids)
 
 
-def check_state(state: Any, like: Sequence[BlockState], rows: jax.Array) -> tuple[BlockState, ...]:
-    """Gives `state` a row for each of `rows`. `like` is a right state, with batch 1."""
+def check_state(
+    state: Any, like: Sequence[BlockState], rows: jax.Array | None
+) -> tuple[BlockState, ...]:
+    """Gives `state` a row for each of `rows`; with None it is a pool. `like` has batch 1."""
     if not isinstance(state, Sequence) or not all(isinstance(s, BlockState) for s in state):
         raise TypeError(
             "RWKV: state must be None or a tuple of BlockState, as a call or empty_state returns "
@@ -52,7 +54,8 @@ def check_state(state: Any, like: Sequence[BlockState], rows: jax.Array) -> tupl
         raise ValueError(
             f"RWKV: state must hold {len(like)} blocks to match the model; got {len(state)}."
         )
+    size = len(state[0].time_shift) if rows is None else rows
     return tuple(
-        arguments.check_state("RWKV", f"state[{layer}]", given, like[layer], rows)
+        arguments.check_state("RWKV", f"state[{layer}]", given, like[layer], size)
         for layer, given in enumerate(state)
     )

@@ -2,9 +2,7 @@
 
 import dataclasses
 
-from jax_rwkv.nn import block_sizes, checked_size, choose_sizes
-
-SUPPORTED_VERSIONS = (4, 5, 6, 7)
+from jax_rwkv.nn import BLOCKS, checked_size, choose_sizes
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,13 +36,14 @@ class Config:
     gate_rank: int | None = None
 
     def __post_init__(self) -> None:
-        if self.version not in SUPPORTED_VERSIONS:
+        if self.version not in BLOCKS:
             raise ValueError(
                 f"Config: version must be 4, 5 (for RWKV-5.2), 6 or 7; got {self.version!r}."
             )
         for name in ("version", "vocab_size", "num_layers", "width"):
             object.__setattr__(self, name, checked_size("Config", name, getattr(self, name)))
-        owner, official = f"Config of RWKV-{self.version}", block_sizes(self.version, self.width)
+        owner = f"Config of RWKV-{self.version}"
+        official = BLOCKS[self.version].official_sizes(self.width)
         for name, size in choose_sizes(owner, self.width, official, self._block_sizes()).items():
             object.__setattr__(self, name, size)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -13,29 +13,30 @@ from jax_rwkv import Implementation
 from jax_rwkv.models._inputs import check_state, check_tokens
 from jax_rwkv.models.config import Config
 from jax_rwkv.nn import (
+    BLOCKS,
     Block,
     BlockState,
     Flags,
     LayerNorm,
+    LogicalAxes,
     Numerics,
     float_dtype,
     orthogonal,
     row_sharding,
-    rwkv4,
-    rwkv5,
-    rwkv6,
-    rwkv7,
     uniform,
     zero_padding,
 )
+from jax_rwkv.ops import checks
 
 State = tuple[BlockState, ...]
 EMBEDDING_RANGE = 1e-4
-BLOCKS: dict[int, type[Block]] = {4: rwkv4.Block, 5: rwkv5.Block, 6: rwkv6.Block, 7: rwkv7.Block}
 
 
-def _call_block(block: Block, *arguments: Any) -> tuple[jax.Array, BlockState, jax.Array | None]:
-    return block._advance(*arguments)
+def _call_block(
+    block: Block, x: jax.Array, state: BlockState, flags: Flags, v_first: jax.Array | None
+) -> tuple[jax.Array, BlockState, jax.Array | None]:
+    advance = block._advance if flags.slots is None else block._advance_in_pool
+    return advance(x, state, flags, v_first)
 
 
 # Blocks have one structure, so a deep model is traced once, not once per layer.
@@ -59,6 +60,11 @@ class RWKV(nnx.Module):
         It too may be set on an existing model.
       rngs: its `params` stream draws the initial values.
     """
+
+    logical_axes: ClassVar[LogicalAxes] = {
+        "emb": ("vocab", "embed"),
+        "head": ("embed", "vocab"),
+    }
 
     def __init__(
         self,
@@ -125,6 +131,8 @@ class RWKV(nnx.Module):
         state: Sequence[BlockState] | None = None,
         mask: ArrayLike | None = None,
         reset: ArrayLike | None = None,
+        *,
+        slots: ArrayLike | None = None,
     ) -> tuple[jax.Array, State]:
         """Scores the token that follows each of `tokens`.
 
@@ -135,11 +143,13 @@ class RWKV(nnx.Module):
           mask: bool [B, T], False on padding. A pad may hold any id; it leaves the state as it
             is and has logits 0.
           reset: bool [B, T], True to empty the state before that token. Ignored on padding.
+          slots: int32 [B], distinct. `state` is then a pool with any number of rows, of which row
+            i reads and writes only `slots[i]`. A slot outside the pool makes its row padding.
 
         Returns:
           float32 logits [B, T, vocab_size], and the state after the last token.
         """
-        features, state = self.features(tokens, state, mask, reset)
+        features, state = self.features(tokens, state, mask, reset, slots=slots)
         return self.head(features), state
 
     def features(
@@ -148,15 +158,27 @@ class RWKV(nnx.Module):
         state: Sequence[BlockState] | None = None,
         mask: ArrayLike | None = None,
         reset: ArrayLike | None = None,
+        *,
+        slots: ArrayLike | None = None,
     ) -> tuple[jax.Array, State]:
         """As a call, but gives the float32 [B, T, width] that `head` turns into logits."""
         tokens, flags = check_tokens(tokens, mask, reset, self.config.vocab_size)
         like = [self.blocks[0].empty_state(1)] * len(self.blocks)
-        state = check_state(self.initial_state(1) if state is None else state, like, tokens)
+        if slots is None:
+            state = check_state(self.initial_state(1) if state is None else state, like, tokens)
+        elif state is None:
+            raise ValueError("RWKV: with slots, state must be a pool, such as initial_state(8).")
+        else:
+            state = check_state(state, like, None)
+            size = len(state[0].time_shift)
+            flags = flags.in_pool(
+                checks.slots("RWKV", slots, len(tokens), size, "tokens"), size, tokens
+            )
 
         x = self.ln0(zero_padding(self._embed(tokens), flags.mask))
         # For a single token, copying the parameters would cost more than using them.
-        scan = self.scan_layers and tokens.shape[1] > 1 and len(self.blocks) > 2
+        # Nor would a pool stay in place.
+        scan = self.scan_layers and tokens.shape[1] > 1 and len(self.blocks) > 2 and slots is None
         x, state = (self._scan_blocks if scan else self._loop_blocks)(x, state, flags)
         return zero_padding(self.ln_out(x), flags.mask), state
 
@@ -178,7 +200,7 @@ class RWKV(nnx.Module):
     def _scan_blocks(self, x: jax.Array, state: State, flags: Flags) -> tuple[jax.Array, State]:
         advance = _advance_with_remat if self.remat else _advance
         layers, v_first, first_states = list(zip(self.blocks, state, strict=True)), None, []
-        if self.config.version == 7:  # Its first block differs: it makes the others' v_first.
+        if self.blocks[0].hands_on_values:  # The first block differs from the others.
             block, before = layers.pop(0)
             x, after, v_first = advance(block, x, before, flags, None)
             first_states.append(after)

@@ -6,7 +6,7 @@ require_nn()
 
 from jax_rwkv.nn import rwkv4, rwkv5, rwkv6, rwkv7
 from jax_rwkv.nn._hyper_connection import HyperConnection, merge_streams, widen_streams
-from jax_rwkv.nn._layers import Block as Block, TunedState as TunedState
+from jax_rwkv.nn._layers import Block as Block, LogicalAxes as LogicalAxes, TunedState as TunedState
 from jax_rwkv.nn._linear import LoRALinear as LoRALinear, QuantizedLinear as QuantizedLinear
 from jax_rwkv.nn._numerics import (
     LayerNorm as LayerNorm,
@@ -22,11 +22,14 @@ from jax_rwkv.nn._sequence import (
     zero_padding as zero_padding,
 )
 from jax_rwkv.nn._sizes import (
-    block_sizes as block_sizes,
     checked_size as checked_size,
     choose_sizes as choose_sizes,
 )
 from jax_rwkv.nn.arguments import row_sharding as row_sharding
+
+BLOCKS: dict[int, type[Block]] = {
+    module.Block.version: module.Block for module in (rwkv4, rwkv5, rwkv6, rwkv7)
+}
 
 __all__ = [
     "BlockState",

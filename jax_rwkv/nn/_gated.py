@@ -1,7 +1,5 @@
 """The parts that RWKV-4, 5 and 6 share."""
 
-import math
-
 import jax
 import numpy as np
 from flax import nnx
@@ -33,9 +31,16 @@ def zigzag(width: int) -> np.ndarray:
 
 
 class GatedChannelMix(_layers.ChannelMix):
+    @classmethod
+    def official_sizes(cls, width: int) -> dict[str, int]:
+        return {"ffn_width": 32 * max(1, 7 * width // 64)}
+
+    def _key_gain(self, hidden: int) -> float:
+        return 1.0
+
     def _create(self, plan: Blueprint) -> None:
         width, hidden, linear = self.width, plan.sizes["ffn_width"], self.numerics.linear
-        self.key = linear(width, hidden, orthogonal(math.sqrt(max(hidden / width, 1))), plan.rngs)
+        self.key = linear(width, hidden, orthogonal(self._key_gain(hidden)), plan.rngs)
         self.receptance = linear(width, width, zeros, plan.rngs)
         self.value = linear(hidden, width, zeros, plan.rngs)
 

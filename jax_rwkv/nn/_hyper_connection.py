@@ -1,6 +1,7 @@
 """A residual connection over several streams (mHC; DeepSeek, arXiv 2512.24880)."""
 
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_rwkv import Implementation, mhc
+from jax_rwkv.nn._layers import Block
 from jax_rwkv.nn._numerics import Numerics, float_dtype
 from jax_rwkv.ops import checks
 
@@ -37,8 +39,9 @@ class HyperConnection(nnx.Module):
     streams it starts close to the plain residual connection.
 
     Args:
-        layer: maps [..., width] to the same shape and dtype, its own norm included. If it returns
-            a tuple, the first item is that output and the others are handed on.
+        layer: maps [..., width] to the same shape, its own norm included. Beside float32 streams
+            it may give 16 bits. If it returns a tuple, the first item is that output and the
+            others are handed on.
         num_iters: of `mhc.sinkhorn_knopp`.
         implementation: as for the functions of `jax_rwkv.mhc`.
     """
@@ -54,6 +57,12 @@ class HyperConnection(nnx.Module):
         implementation: Implementation | None = None,
         rngs: nnx.Rngs,
     ) -> None:
+        if isinstance(layer, Block):
+            warnings.warn(
+                f"HyperConnection: {layer._name} adds its input to its output, so the residual is "
+                "doubled. Wrap a TimeMix and a ChannelMix, each after a norm; see docs/layers.md.",
+                stacklevel=1,  # Flax's metaclass stands between here and the caller.
+            )
         self.layer = layer
         self.width = checks.count("HyperConnection", "width", width)
         self.streams = n = checks.count("HyperConnection", "streams", streams)
@@ -84,6 +93,8 @@ class HyperConnection(nnx.Module):
         )
         result = self.layer(inputs, *args, **kwargs)
         y, *others = result if isinstance(result, tuple) else (result,)
+        if y.dtype.name in ("bfloat16", "float16") and x.dtype == jnp.float32:
+            y = y.astype(x.dtype)
         x = mhc.post_op(y, x, h_post, h_res, implementation=self.implementation)
         return (x, *others) if isinstance(result, tuple) else x
 

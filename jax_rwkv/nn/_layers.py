@@ -14,9 +14,11 @@ from jax_rwkv import Implementation
 from jax_rwkv.nn import _sizes, arguments
 from jax_rwkv.nn._numerics import LayerNorm, Numerics, float_dtype
 from jax_rwkv.nn._sequence import BlockState, Flags, TimeMixState, zero_padding
+from jax_rwkv.ops.recurrence import PoolRows
 from jax_rwkv.ops.rwkv7_block import token_shift
 
 StateT = TypeVar("StateT")
+LogicalAxes = Mapping[str, tuple[str | None, ...]]
 
 
 class TunedState(nnx.Param[jax.Array]):
@@ -68,8 +70,16 @@ class Layer(nnx.Module, Generic[StateT]):
       **sizes: those of `models.Config` that this layer has, such as `head_size` or `ffn_width`.
     """
 
+    # A version's module states these traits, so that no other code asks for its number.
     version: ClassVar[int]
-    _official_sizes: ClassVar[Callable[[int, int], dict[str, int]]]
+    hands_on_values: ClassVar[bool] = False  # Whether the first layer makes the others' `v_first`.
+    # By attribute, the axes of its [in, out] matrices. `sharding` lays them over a mesh.
+    logical_axes: ClassVar[LogicalAxes] = {}
+
+    @classmethod
+    def official_sizes(cls, width: int) -> dict[str, int]:
+        """The optional sizes that it has, and their defaults."""
+        raise NotImplementedError
 
     def __init__(
         self,
@@ -91,8 +101,7 @@ class Layer(nnx.Module, Generic[StateT]):
             float_dtype(dtype, f"{name}: dtype"), float_dtype(param_dtype, f"{name}: param_dtype")
         )
         self.implementation = implementation
-        official = type(self)._official_sizes(self.version, self.width)
-        chosen = _sizes.choose_sizes(name, self.width, official, sizes)
+        chosen = _sizes.choose_sizes(name, self.width, self.official_sizes(self.width), sizes)
         self._create(Blueprint(self.width, chosen, layer, num_layers, rngs))
 
     def __call__(
@@ -157,16 +166,23 @@ class Layer(nnx.Module, Generic[StateT]):
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         """`x` and the tokens before it, in the compute dtype and 0 on pads, and the new carry."""
         x = zero_padding(x.astype(self.numerics.dtype), flags.mask)
-        return x, *token_shift(x, carried, *flags)
+        return x, *token_shift(x, carried, flags.mask, flags.reset)
 
     def _empty_shift(self, batch_size: int) -> jax.Array:
         return jnp.zeros((batch_size, self.width), jnp.float32)
 
 
 class TimeMix(Layer[TimeMixState]):
-    _official_sizes = _sizes.time_mix_sizes
+    logical_axes: ClassVar[LogicalAxes] = {
+        **dict.fromkeys(("receptance", "key", "value", "gate"), ("embed", "heads")),
+        "output": ("heads", "embed"),
+    }
     _tuned_state_name: ClassVar[str] = "tuned_state"
     head_size: int
+
+    @classmethod
+    def official_sizes(cls, width: int) -> dict[str, int]:
+        return {"head_size": 64}
 
     def empty_state(self, batch_size: int) -> TimeMixState:
         return TimeMixState(self._empty_shift(batch_size), self._empty_wkv(batch_size))
@@ -227,7 +243,7 @@ class TimeMix(Layer[TimeMixState]):
 
         A step has no mask. A pad's keys are 0, so with a log decay of 0 it changes no matrix state.
         """
-        mask, reset = flags
+        mask, reset, slots = flags
         if inputs[0].shape[1] != 1:
             return op(
                 *inputs, state=state, mask=mask, reset=reset, implementation=self.implementation
@@ -235,6 +251,7 @@ class TimeMix(Layer[TimeMixState]):
         y, state = step(
             *(x[:, 0] for x in inputs),
             state=state,
+            slots=slots,
             reset=None if reset is None else reset[:, 0],
             implementation=self.implementation,
         )
@@ -242,7 +259,15 @@ class TimeMix(Layer[TimeMixState]):
 
 
 class ChannelMix(Layer[jax.Array]):
-    _official_sizes = _sizes.channel_mix_sizes
+    logical_axes: ClassVar[LogicalAxes] = {
+        "key": ("embed", "hidden"),
+        "value": ("hidden", "embed"),
+        "receptance": ("embed", "hidden"),
+    }
+
+    @classmethod
+    def official_sizes(cls, width: int) -> dict[str, int]:
+        return {"ffn_width": 4 * width}
 
     def empty_state(self, batch_size: int) -> jax.Array:
         return self._empty_shift(batch_size)
@@ -258,8 +283,12 @@ class ChannelMix(Layer[jax.Array]):
 
 
 class Block(Layer[BlockState]):
-    _official_sizes = _sizes.block_sizes
     _parts: ClassVar[tuple[type[TimeMix], type[ChannelMix]]]
+
+    @classmethod
+    def official_sizes(cls, width: int) -> dict[str, int]:
+        time_mix, channel_mix = cls._parts
+        return time_mix.official_sizes(width) | channel_mix.official_sizes(width)
 
     def _create(self, plan: Blueprint) -> None:
         options: dict[str, Any] = {
@@ -292,3 +321,19 @@ class Block(Layer[BlockState]):
         x += update.astype(x.dtype)
         update, shift, _ = self.ffn._advance(self.ln2(x), state.channel_shift, flags, None)
         return x + update.astype(x.dtype), BlockState(*after, shift), v_first
+
+    def _advance_in_pool(
+        self, x: jax.Array, pool: BlockState, flags: Flags, v_first: jax.Array | None
+    ) -> tuple[jax.Array, BlockState, jax.Array | None]:
+        """`_advance` on the states at `flags.slots`. A step's WKV op finds its own in the pool."""
+        assert flags.slots is not None
+        rows, is_step = PoolRows(flags.slots), x.shape[1] == 1
+        wkv = pool.wkv if is_step else rows.read(pool.wkv)
+        state = BlockState(rows.read(pool.time_shift), wkv, rows.read(pool.channel_shift))
+        x, state, v_first = self._advance(x, state, flags, v_first)
+        pool = BlockState(
+            rows.write(pool.time_shift, state.time_shift),
+            state.wkv if is_step else rows.write(pool.wkv, state.wkv),
+            rows.write(pool.channel_shift, state.channel_shift),
+        )
+        return x, pool, v_first

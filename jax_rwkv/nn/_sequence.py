@@ -30,11 +30,20 @@ class Flags(NamedTuple):
 
     mask: jax.Array | None
     reset: jax.Array | None
+    slots: jax.Array | None = None  # int32 [B], if the state is a pool; -1 for an idle row.
 
     @classmethod
     def for_rows(cls, mask: Any, reset: Any, rows: jax.Array) -> Self:
         mask, reset = jax.tree.map(lambda flags: broadcast_rows(flags, rows), (mask, reset))
         return cls(mask, reset if mask is None or reset is None else reset & mask)
+
+    def in_pool(self, slots: jax.Array, pool_size: int, rows: jax.Array) -> Self:
+        """Makes an idle row all padding, and a row that is all padding idle."""
+        active = broadcast_rows((slots >= 0) & (slots < pool_size), rows)
+        mask = jnp.broadcast_to(active[:, None], rows.shape[:2])
+        mask = mask if self.mask is None else mask & self.mask
+        flags = self.for_rows(mask, self.reset, rows)
+        return flags._replace(slots=jnp.where(mask.any(1), slots, -1))
 
 
 def weigh_previous(x: jax.Array, previous: jax.Array, share: nnx.Param[jax.Array]) -> jax.Array:

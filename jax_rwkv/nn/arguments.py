@@ -49,8 +49,11 @@ def check_flags(owner: str, name: str, flags: Any, shape: tuple[int, ...]) -> An
     return flags
 
 
-def check_state(owner: str, name: str, state: Any, like: Any, rows: jax.Array) -> Any:
-    """Gives `state` a row for each of `rows`. `like` is a right state, with batch 1."""
+def check_state(owner: str, name: str, state: Any, like: Any, rows: jax.Array | int) -> Any:
+    """Gives `state` a row for each of `rows`. `like` is a right state, with batch 1.
+
+    If `rows` is a number, `state` is a pool that must have that many already.
+    """
     if isinstance(like, tuple):
         kind: Any = type(like)
         if not isinstance(state, kind):
@@ -61,9 +64,14 @@ def check_state(owner: str, name: str, state: Any, like: Any, rows: jax.Array) -
             check_state(owner, f"{name}.{field}", given, wanted, rows)
             for field, given, wanted in zip(kind._fields, state, like, strict=True)
         )
-    array, shape = as_array(owner, name, state), (len(rows), *like.shape[1:])
+    array = as_array(owner, name, state)
     if array.dtype != jnp.float32:
         raise TypeError(f"{owner}: {name} must be float32; got {array.dtype}.")
+    if isinstance(rows, int):
+        if array.shape != (shape := (rows, *like.shape[1:])):
+            raise ValueError(f"{owner}: with slots, {name} must be {shape}; got {array.shape}.")
+        return jnp.asarray(array)
+    shape = (len(rows), *like.shape[1:])
     if array.shape not in (shape, like.shape):
         raise ValueError(f"{owner}: {name} must be {shape}, or have batch 1; got {array.shape}.")
     return broadcast_rows(array, rows)

@@ -1,5 +1,6 @@
 """RWKV-4's layers. Parameters have the official names."""
 
+import math
 from typing import Any
 
 import jax
@@ -22,6 +23,10 @@ class TimeMix(_layers.TimeMix):
     """A gated, exponentially weighted mean of values, per channel."""
 
     version = 4
+
+    @classmethod
+    def official_sizes(cls, width: int) -> dict[str, int]:
+        return {}
 
     def _create(self, plan: Blueprint) -> None:
         width, numerics = self.width, self.numerics
@@ -62,7 +67,8 @@ class TimeMix(_layers.TimeMix):
             state,
             flags,
         )
-        if x.shape[1] == 1 and flags.mask is not None:  # Here a key of 0 does change the state.
+        # Here a pad's key of 0 does change the state, unless its slot is idle.
+        if x.shape[1] == 1 and flags.mask is not None and flags.slots is None:
             after = jnp.where(flags.mask[..., None], after, state)
         return self.output(jax.nn.sigmoid(self.receptance(xr)) * y), after, None
 
@@ -71,6 +77,13 @@ class ChannelMix(_gated.CurrentShareChannelMix):
     """A gated, squared-ReLU feed-forward layer on shifted tokens."""
 
     version = 4
+
+    @classmethod
+    def official_sizes(cls, width: int) -> dict[str, int]:
+        return {"ffn_width": 4 * width}
+
+    def _key_gain(self, hidden: int) -> float:
+        return math.sqrt(max(hidden / self.width, 1))
 
 
 class Block(_layers.Block):

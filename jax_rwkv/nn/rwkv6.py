@@ -1,7 +1,7 @@
 """RWKV-6's layers. Parameters have the official names."""
 
 import functools
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jax.nn.initializers import zeros
 
 from jax_rwkv import wkv6, wkv6_step
 from jax_rwkv.nn import _gated, _layers
-from jax_rwkv.nn._layers import Blueprint
+from jax_rwkv.nn._layers import Blueprint, LogicalAxes
 from jax_rwkv.nn._numerics import channels, uniform
 from jax_rwkv.nn._sequence import Flags, weigh_previous, zero_padding
 
@@ -24,6 +24,17 @@ class TimeMix(_gated.GatedTimeMix):
     """Linear attention whose decay and token shifts depend on the input."""
 
     version = 6
+    logical_axes: ClassVar[LogicalAxes] = {
+        **_gated.GatedTimeMix.logical_axes,
+        **dict.fromkeys(("time_maa_w1", "time_decay_w1"), ("embed", "rank")),
+        "time_maa_w2": (None, "rank", "embed"),
+        "time_decay_w2": ("rank", "heads"),
+    }
+
+    @classmethod
+    def official_sizes(cls, width: int) -> dict[str, int]:
+        rank = 32 if width < 4096 else 64  # As in the released models.
+        return super().official_sizes(width) | {"mix_rank": rank, "decay_rank": 2 * rank}
 
     def _create(self, plan: Blueprint) -> None:
         super()._create(plan)
@@ -81,8 +92,8 @@ class ChannelMix(_gated.GatedChannelMix):
 
     def _create(self, plan: Blueprint) -> None:
         super()._create(plan)
-        self.time_maa_k = self.numerics.constant(1 - plan.current_share(plan.falling))
-        self.time_maa_r = self.numerics.constant(1 - plan.current_share(plan.falling))
+        self.time_maa_k = self.numerics.constant(1 - plan.current_share(plan.falling**3))
+        self.time_maa_r = self.numerics.constant(1 - plan.current_share(plan.falling**3))
 
     def _mix(self, x: jax.Array, previous: jax.Array) -> jax.Array:
         return self._project(

@@ -1,6 +1,9 @@
 """RWKV-7's layers. Parameters have the official names and the official initial values."""
 
+import math
+import warnings
 from collections.abc import Sequence
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -11,15 +14,20 @@ from jax.typing import ArrayLike
 
 from jax_rwkv import wkv7, wkv7_step
 from jax_rwkv.nn import _layers
-from jax_rwkv.nn._layers import Blueprint, StateT
+from jax_rwkv.nn._layers import Blueprint, LogicalAxes, StateT
 from jax_rwkv.nn._numerics import HeadNorm, LayerNorm, orthogonal, squared_relu
 from jax_rwkv.nn._sequence import BlockState, Flags, TimeMixState, weigh_previous, zero_padding
 from jax_rwkv.ops import rwkv7_block as fused
 
 __all__ = ["Block", "ChannelMix", "TimeMix"]
 
+RANK_FACTORS = {"decay_rank": 2.5, "rate_rank": 2.5, "value_rank": 1.7, "gate_rank": 5.0}
 
-class _HandsOnValues(_layers.Layer[StateT]):
+
+class _ValueResidualLayer(_layers.Layer[StateT]):
+    hands_on_values = True
+    _is_first: bool
+
     def __call__(  # type: ignore[override]
         self,
         x: ArrayLike,
@@ -34,6 +42,12 @@ class _HandsOnValues(_layers.Layer[StateT]):
         Each layer blends its values with the first layer's. For that one, `v_first` is None.
         """
         x, state, flags = self._checked(x, state, mask, reset)
+        if v_first is None and not self._is_first:
+            warnings.warn(
+                f"{self._name}: this is not layer 0, but without v_first it runs as if it were. "
+                "Pass the third result of the layer before it as v_first=.",
+                stacklevel=2,
+            )
         if v_first is not None:
             if v_first.shape != x.shape:
                 raise ValueError(
@@ -43,13 +57,26 @@ class _HandsOnValues(_layers.Layer[StateT]):
         return self._advance(x, state, flags, v_first)
 
 
-class TimeMix(_HandsOnValues[TimeMixState], _layers.TimeMix):
+class TimeMix(_ValueResidualLayer[TimeMixState], _layers.TimeMix):
     """Linear attention whose state learns by a generalised delta rule."""
 
     version = 7
+    logical_axes: ClassVar[LogicalAxes] = {
+        **_layers.TimeMix.logical_axes,
+        **dict.fromkeys(("w1", "a1", "v1", "g1"), ("embed", "rank")),
+        **dict.fromkeys(("w2", "a2", "v2", "g2"), ("rank", "heads")),
+    }
+
+    @classmethod
+    def official_sizes(cls, width: int) -> dict[str, int]:
+        return super().official_sizes(width) | {
+            name: 32 * max(1, round(factor * math.sqrt(width) / 32))
+            for name, factor in RANK_FACTORS.items()
+        }
 
     def _create(self, plan: Blueprint) -> None:
         width, numerics, rngs = self.width, self.numerics, plan.rngs
+        self._is_first = plan.layer == 0
         self.head_size = head_size = plan.sizes["head_size"]
         self.x_r, self.x_w, self.x_k, self.x_v, self.x_a, self.x_g = (
             numerics.constant(1 - plan.current_share(exponent * plan.falling))
@@ -147,13 +174,17 @@ class ChannelMix(_layers.ChannelMix):
         return self.value(squared_relu(self.key(mix)))
 
 
-class Block(_HandsOnValues[BlockState], _layers.Block):
+class Block(_ValueResidualLayer[BlockState], _layers.Block):
     """Adds a time mix and a channel mix, each after a layer norm, to `x`."""
 
     version = 7
     _parts = TimeMix, ChannelMix
     att: TimeMix
     ffn: ChannelMix
+
+    @property
+    def _is_first(self) -> bool:  # type: ignore[override]
+        return self.att._is_first
 
     def _advance(
         self, x: jax.Array, state: BlockState, flags: Flags, v_first: jax.Array | None
@@ -170,7 +201,8 @@ class Block(_HandsOnValues[BlockState], _layers.Block):
                 x.astype(jnp.float32),
                 update,
                 carried,
-                *flags,
+                flags.mask,
+                flags.reset,
                 [p[...] for p in (norm.scale, norm.bias, *shares)],
                 dtype=self.numerics.dtype,
                 implementation=self.implementation,

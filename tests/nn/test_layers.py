@@ -139,3 +139,27 @@ def test_the_squared_relu_has_two_derivatives():
     first = jax.grad(squared_relu)
     np.testing.assert_allclose(jax.vmap(first)(x), [0, 0, 2e-3, 6], 1e-6)
     np.testing.assert_allclose(jax.vmap(jax.grad(first))(x), [0, 0, 2, 2], 1e-6)
+
+
+@pytest.mark.parametrize(("version", "gain"), [(4, 2), (5, 1), (6, 1)])
+def test_initial_channel_mixes_follow_the_official_trainer(version, gain):
+    ffn = block(version, layer=1, num_layers=4).ffn
+    key = np.asarray(ffn.key.kernel[...], np.float64)
+    np.testing.assert_allclose(key @ key.T, gain**2 * np.eye(64), atol=1e-5)
+    if version == 6:
+        for share in (ffn.time_maa_k, ffn.time_maa_r):
+            np.testing.assert_allclose(share[...], 1 - (np.arange(64) / 64) ** 0.75**3, atol=1e-6)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_later_rwkv7_layer_warns_without_v_first():
+    later, x = block(7, layer=1, num_layers=4), np.zeros((1, 1, 64), np.float32)
+    for layer in (later, later.att):
+        with pytest.warns(UserWarning, match="not layer 0, but without v_first"):
+            jax.eval_shape(lambda layer: layer(x), layer)
+    jax.eval_shape(lambda first, later: later(x, v_first=first(x)[2]), block(7), later)
+
+
+def test_a_hyper_connection_around_a_block_warns():
+    with pytest.warns(UserWarning, match="rwkv7.Block adds its input.*residual is doubled"):
+        nn.HyperConnection(block(7), 64, rngs=nnx.Rngs(0))

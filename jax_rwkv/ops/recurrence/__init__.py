@@ -2,6 +2,7 @@
 
 from jax_rwkv.ops.recurrence._op import MATRIX as MATRIX, Layout as Layout, Recurrence as Recurrence
 from jax_rwkv.ops.recurrence._tokens import (
+    PoolRows as PoolRows,
     Step as Step,
     expand as expand,
     keep as keep,

@@ -67,21 +67,42 @@ def scan_tokens(
     return keep(mask, jnp.moveaxis(y, 0, time).astype(inputs[0].dtype)), state
 
 
+class PoolRows:
+    """The rows of a pool that `slots` picks. One outside it reads as 0, and is not written."""
+
+    def __init__(self, slots: Array) -> None:
+        self._slots = slots
+
+    def active(self, pool: Array) -> Array:
+        return (self._slots >= 0) & (self._slots < pool.shape[0])
+
+    def read(self, pool: Array) -> Array:
+        rows: Array = self._at(pool).get(mode="fill", fill_value=0, **self._options(pool))
+        return rows
+
+    def write(self, pool: Array, rows: Array) -> Array:
+        written: Array = self._at(pool).set(rows, mode="drop", **self._options(pool))
+        return written
+
+    def _at(self, pool: Array) -> Any:
+        # Indexing would wrap a negative slot. Unless indices are known to be unique, the gradient
+        # looks for the last write to each, with arrays that explicit mode gathers.
+        beyond = pool.shape[0] + jnp.arange(self._slots.shape[0], dtype=self._slots.dtype)
+        return pool.at[jnp.where(self.active(pool), self._slots, beyond)]
+
+    def _options(self, pool: Array) -> dict[str, Any]:
+        sharding = jax.typeof(pool).sharding
+        explicit = sharding if sharding.mesh.explicit_axes else None
+        return {"unique_indices": True, "out_sharding": explicit}
+
+
 def pooled(step: Step) -> Step:
     """`step` on the states that `slots` picks: (*inputs, pool, reset, slots) -> (y, pool)."""
 
     def step_in_pool(*operands: Any) -> tuple[Array, Array]:
         *inputs, pool, reset, slots = operands
-        size = pool.shape[0]
-        active = (slots >= 0) & (slots < size)
-        # Indexing would wrap a negative slot. Unless indices are known to be unique, the gradient
-        # looks for the last write to each, with arrays that explicit mode gathers.
-        beyond = size + jnp.arange(slots.shape[0], dtype=slots.dtype)
-        rows = pool.at[jnp.where(active, slots, beyond)]
-        sharding = jax.typeof(pool).sharding
-        sharding = sharding if sharding.mesh.explicit_axes else None
-        state = rows.get(mode="fill", fill_value=0, unique_indices=True, out_sharding=sharding)
-        y, state = step(*(keep(active, x) for x in inputs), state, reset)
-        return y, rows.set(state, mode="drop", unique_indices=True, out_sharding=sharding)
+        rows = PoolRows(slots)
+        y, state = step(*(keep(rows.active(pool), x) for x in inputs), rows.read(pool), reset)
+        return y, rows.write(pool, state)
 
     return step_in_pool
