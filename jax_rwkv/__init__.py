@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from jax_rwkv import export, mhc, parallel
 from jax_rwkv._binding.dispatch import Implementation
+from jax_rwkv.ops.cross_entropy.api import cross_entropy
 from jax_rwkv.ops.mm8.api import mm8
 from jax_rwkv.ops.mm8.matrix import QuantizedMatrix, dequantize, quantize
 from jax_rwkv.ops.rope.api import rope
@@ -15,6 +16,7 @@ from jax_rwkv.ops.wkv7.api import wkv7, wkv7_step
 __all__ = [
     "Implementation",
     "QuantizedMatrix",
+    "cross_entropy",
     "dequantize",
     "export",
     "mhc",
