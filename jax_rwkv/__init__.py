@@ -41,12 +41,21 @@ if TYPE_CHECKING:
         generation as generation,
         models as models,
         nn as nn,
+        sharding as sharding,
         tokenizer as tokenizer,
         training as training,
     )
 else:
 
     def __getattr__(name: str) -> object:
-        if name in ("checkpoint", "generation", "models", "nn", "tokenizer", "training"):
+        if name in (
+            "checkpoint",
+            "generation",
+            "models",
+            "nn",
+            "sharding",
+            "tokenizer",
+            "training",
+        ):
             return importlib.import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,15 +1,16 @@
 """The language model: an embedding, a stack of blocks and a head."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.sharding import Mesh
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_rwkv import Implementation
+from jax_rwkv import Implementation, sharding
 from jax_rwkv.models._inputs import check_state, check_tokens
 from jax_rwkv.models.config import Config
 from jax_rwkv.nn import (
@@ -35,13 +36,18 @@ EMBEDDING_RANGE = 1e-4
 def _call_block(
     block: Block, x: jax.Array, state: BlockState, flags: Flags, v_first: jax.Array | None
 ) -> tuple[jax.Array, BlockState, jax.Array | None]:
+    mesh, block = sharding.automatic_mesh(block), sharding.for_use(block, block.numerics.dtype)
     advance = block._advance if flags.slots is None else block._advance_in_pool
-    return advance(x, state, flags, v_first)
+    x, state, v_first = advance(sharding.split_rows(x, mesh), state, flags, v_first)
+    return sharding.split_rows(x, mesh), state, v_first
 
 
 # Blocks have one structure, so a deep model is traced once, not once per layer.
 _advance = jax.jit(_call_block)
 _advance_with_remat = jax.jit(jax.checkpoint(_call_block))
+_advance_gathering_twice = jax.jit(
+    jax.checkpoint(_call_block, policy=sharding.keep_all_but_gathered)
+)
 
 
 class RWKV(nnx.Module):
@@ -58,6 +64,7 @@ class RWKV(nnx.Module):
         Parameters and results are the same, so the attribute may be set on an existing model.
       remat: keep only each block's input for the backward pass, and compute the rest again.
         It too may be set on an existing model.
+      mesh: to lay the parameters over, each block as soon as it is made. See `sharding.place`.
       rngs: its `params` stream draws the initial values.
     """
 
@@ -75,6 +82,7 @@ class RWKV(nnx.Module):
         implementation: Implementation | None = None,
         scan_layers: bool = False,
         remat: bool = False,
+        mesh: Mesh | None = None,
         rngs: nnx.Rngs,
     ) -> None:
         if not isinstance(config, Config):
@@ -95,8 +103,9 @@ class RWKV(nnx.Module):
             rngs=rngs,
         )
         self.ln0 = LayerNorm(width, numerics)
-        self.blocks: nnx.List[Block] = nnx.List(
-            BLOCKS[config.version](
+        self.blocks: nnx.List[Block] = nnx.List()
+        for layer in range(config.num_layers):
+            block = BLOCKS[config.version](
                 width,
                 layer=layer,
                 num_layers=config.num_layers,
@@ -106,11 +115,14 @@ class RWKV(nnx.Module):
                 rngs=rngs,
                 **config._block_sizes(),
             )
-            for layer in range(config.num_layers)
-        )
+            if mesh is not None:
+                sharding.place(block, mesh)
+            self.blocks.append(block)
         self.ln_out = LayerNorm(width, numerics)
         head_gain = 0.5 * math.sqrt(max(vocab_size / width, 1))
         self.head = numerics.linear(width, vocab_size, orthogonal(head_gain), rngs, jnp.float32)
+        if mesh is not None:
+            sharding.place(self, mesh)
 
     def empty_state(self, batch_size: int) -> State:
         """The state that knows nothing, which a reset brings back."""
@@ -175,10 +187,17 @@ class RWKV(nnx.Module):
                 checks.slots("RWKV", slots, len(tokens), size, "tokens"), size, tokens
             )
 
+        result: tuple[jax.Array, State] = sharding.call_sharded(
+            RWKV._features, self, tokens, state, flags, rows=tokens if slots is None else None
+        )
+        return result
+
+    def _features(self, tokens: jax.Array, state: State, flags: Flags) -> tuple[jax.Array, State]:
         x = self.ln0(zero_padding(self._embed(tokens), flags.mask))
         # For a single token, copying the parameters would cost more than using them.
         # Nor would a pool stay in place.
-        scan = self.scan_layers and tokens.shape[1] > 1 and len(self.blocks) > 2 and slots is None
+        scan = self.scan_layers and tokens.shape[1] > 1 and len(self.blocks) > 2
+        scan &= flags.slots is None
         x, state = (self._scan_blocks if scan else self._loop_blocks)(x, state, flags)
         return zero_padding(self.ln_out(x), flags.mask), state
 
@@ -186,11 +205,17 @@ class RWKV(nnx.Module):
         ids = tokens.astype(int)  # Wide enough to compare with the vocabulary size.
         valid = (ids >= 0) & (ids < self.config.vocab_size)
         # Left to itself, indexing would wrap a negative id to a real token.
-        rows = self.emb(jnp.where(valid, ids, 0), out_sharding=row_sharding(tokens))
+        embed = sharding.for_use(self, only="emb").emb
+        rows = embed(jnp.where(valid, ids, 0), out_sharding=row_sharding(tokens))
         return jnp.where(valid[..., None], rows, jnp.nan)
 
+    def _block_call(self) -> Callable[..., Any]:
+        if self.remat:
+            return _advance_with_remat
+        return _advance_gathering_twice if sharding.is_gathered_for_use(self.ln0) else _advance
+
     def _loop_blocks(self, x: jax.Array, state: State, flags: Flags) -> tuple[jax.Array, State]:
-        advance = _advance_with_remat if self.remat else _advance
+        advance = self._block_call()
         v_first, new_state = None, []
         for block, before in zip(self.blocks, state, strict=True):
             x, after, v_first = advance(block, x, before, flags, v_first)
@@ -198,7 +223,7 @@ class RWKV(nnx.Module):
         return x, tuple(new_state)
 
     def _scan_blocks(self, x: jax.Array, state: State, flags: Flags) -> tuple[jax.Array, State]:
-        advance = _advance_with_remat if self.remat else _advance
+        advance = self._block_call()
         layers, v_first, first_states = list(zip(self.blocks, state, strict=True)), None, []
         if self.blocks[0].hands_on_values:  # The first block differs from the others.
             block, before = layers.pop(0)
