@@ -17,12 +17,13 @@ def require_nn() -> None:
         )
 
 
-def import_optional(module: str, purpose: str) -> Any:
-    """Imports a part of the extra `nn` that only one feature needs."""
+def import_optional(module: str, purpose: str, extra: str = "nn") -> Any:
+    """Imports a part of an extra that only one feature needs."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
-            f"{purpose} needs {error.name}. Install the extra `nn`: pip install 'jax-rwkv[nn]'",
+            f"{purpose} needs {error.name}. "
+            f"Install the extra `{extra}`: pip install 'jax-rwkv[{extra}]'",
             name=error.name,
         ) from error
