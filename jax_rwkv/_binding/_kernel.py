@@ -54,8 +54,8 @@ class Kernel:
         op: the public name, for errors and warnings.
         fallback: pure JAX; returns the outputs. Higher derivatives are taken through it.
         infer: returns the same outputs, through `custom_call`.
-        forward: as `infer`, with one residual array after the outputs. By default that is empty.
-        backward: takes `(operands, residual, cotangents)`, a cotangent being None where it is
+        forward: as `infer`, with `residuals` arrays after the outputs. By default one, and empty.
+        backward: takes `(operands, *residuals, cotangents)`, a cotangent being None where it is
             zero. Returns a gradient for each floating-point operand that is given and not shared.
             Without it, first derivatives go through the fallback too.
         shared: the positions of operands that take no batch axes, such as a weight matrix. `vmap`
@@ -71,8 +71,9 @@ class Kernel:
         forward: Callable[..., Sequence[Array]] | None = None,
         backward: Callable[..., Sequence[Array]] | None = None,
         shared: Sequence[int] = (),
+        residuals: int = 1,
     ) -> None:
-        self._op, self._fallback, self._shared = op, fallback, shared
+        self._op, self._fallback, self._shared, self._residuals = op, fallback, shared, residuals
         self._infer_p = self._primitive(op, infer, fallback)
         self._run: Callable[[_Call, Operands], list[Array]] = self._infer
         if backward is not None:
@@ -80,7 +81,9 @@ class Kernel:
             self._forward, self._backward = forward, backward
             self._forward_p = self._primitive(f"{op}_forward", forward, self._fallback_forward)
             self._backward_p = self._primitive(
-                f"{op}_backward", partial(_regroup, backward), partial(_regroup, self._pull_back)
+                f"{op}_backward",
+                partial(_regroup, backward, residuals),
+                partial(_regroup, self._pull_back, residuals),
             )
             partial_eval.dce_rules[self._forward_p] = self._drop_unused_residual
             run = jax.custom_vjp(self._infer, nondiff_argnums=(0,))
@@ -96,14 +99,14 @@ class Kernel:
 
     def _vjp_forward(self, call: _Call, primals: Any) -> tuple[list[Array], Any]:
         operands = custom_vjp_primal_tree_values(primals)
-        *outputs, residual = call.bind(self._forward_p, operands)
-        return outputs, (operands, residual)
+        results = call.bind(self._forward_p, operands)
+        return results[: -self._residuals], (operands, results[-self._residuals :])
 
     def _vjp_backward(self, call: _Call, saved: Any, cotangents: Any) -> tuple[Operands]:
-        operands, residual = saved
+        operands, residuals = saved
         cotangents = [None if isinstance(x, SymbolicZero) else x for x in cotangents]
         call = dataclasses.replace(call, static=(*call.static, ("operand_count", len(operands))))
-        gradients = call.bind(self._backward_p, [*operands, residual, *cotangents])
+        gradients = call.bind(self._backward_p, [*operands, *residuals, *cotangents])
         by_position = dict(zip(self._differentiable(operands), gradients, strict=True))
         return (tuple(map(by_position.get, range(len(operands)))),)
 
@@ -117,13 +120,12 @@ class Kernel:
 
     def _fallback_forward(self, *operands: Array | None, **static: Hashable) -> list[Array]:
         # The fallback's backward pass starts over from the operands, and never reads the residual.
-        residual = jax.make_jaxpr(partial(self._forward, **static))(*operands).out_avals[-1]
-        return [*self._fallback(*operands, **static), ad.zeros_like_aval(residual)]
+        avals = jax.make_jaxpr(partial(self._forward, **static))(*operands).out_avals
+        zeros = map(ad.zeros_like_aval, avals[-self._residuals :])
+        return [*self._fallback(*operands, **static), *zeros]
 
-    def _pull_back(
-        self, operands: Operands, residual: Array, cotangents: Operands, **static: Hashable
-    ) -> Sequence[Array]:
-        positions = self._differentiable(operands)
+    def _pull_back(self, operands: Operands, *rest: Any, **static: Hashable) -> Sequence[Array]:
+        positions, cotangents = self._differentiable(operands), rest[-1]
         function = _of_some(partial(self._fallback, **static), operands, positions)
         outputs, pull_back = jax.vjp(function, *(operands[i] for i in positions))
         pairs = zip(outputs, cotangents, strict=True)
@@ -137,8 +139,9 @@ class Kernel:
         equation = rest[-1]  # What comes before it differs between versions of JAX.
         if not any(used):
             return [False] * len(equation.invars), None
-        if not used[-1]:
-            equation = equation.replace(primitive=self._infer_p, outvars=equation.outvars[:-1])
+        if not any(used[-self._residuals :]):
+            outputs = equation.outvars[: -self._residuals]
+            equation = equation.replace(primitive=self._infer_p, outvars=outputs)
         return [True] * len(equation.invars), equation
 
     def _primitive(
@@ -265,9 +268,14 @@ def _with_empty_residual(
 
 
 def _regroup(
-    backward: Callable[..., Sequence[Array]], *flat: Any, operand_count: int, **static: Hashable
+    backward: Callable[..., Sequence[Array]],
+    residuals: int,
+    *flat: Any,
+    operand_count: int,
+    **static: Hashable,
 ) -> Sequence[Array]:
-    return backward(flat[:operand_count], flat[operand_count], flat[operand_count + 1 :], **static)
+    saved = operand_count + residuals
+    return backward(flat[:operand_count], *flat[operand_count:saved], flat[saved:], **static)
 
 
 def _run_eagerly(primitive: Primitive, *arrays: Array, call: _Call) -> Any:
