@@ -37,7 +37,9 @@ __all__ = [
 # These need the extra `nn`, which the ops do not, so they are imported on first use.
 if TYPE_CHECKING:
     from jax_rwkv import (
+        chat as chat,
         checkpoint as checkpoint,
+        data as data,
         generation as generation,
         models as models,
         nn as nn,
@@ -49,7 +51,9 @@ else:
 
     def __getattr__(name: str) -> object:
         if name in (
+            "chat",
             "checkpoint",
+            "data",
             "generation",
             "models",
             "nn",

@@ -60,7 +60,8 @@ def _message(turn: Any) -> Any:
 
 
 def _alpaca_turns(record: dict[str, Any]) -> list[dict[str, Any]]:
-    question = _field(record, "instruction", str) + "\n" + _field(record, "input", str, False)
+    instruction = _field(record, "instruction", str).rstrip()
+    question = f"{instruction}\n{_field(record, 'input', str, False)}"
     pairs = [*_field(record, "history", list, False), [question, _field(record, "output", str)]]
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         raise ValueError('its "history" is not a list of [question, answer]')
@@ -71,7 +72,9 @@ def _alpaca_turns(record: dict[str, Any]) -> list[dict[str, Any]]:
 def document_of(record: Any) -> Document:
     if not isinstance(record, dict):
         raise ValueError("it is not an object")
-    kind = next((name for name in KINDS if record.get(name) is not None), "text")
+    # A table gives each row all of its columns, so a null stands back for a key with a value.
+    present = [name for name in KINDS if name in record]
+    kind = min(present, key=lambda name: record[name] is None, default="text")
     if kind == "text":
         return _checked(_field(record, "text", str), "text")
     turns = _alpaca_turns(record) if kind == "instruction" else _field(record, kind, list)
@@ -97,11 +100,13 @@ def _parsed(text: str) -> Any:
 
 
 def is_record(line: str) -> bool:
+    """Whether a line that starts with "{" is meant as one, even if it has a fault."""
     try:
-        document_of(_parsed(line))
+        record = _parsed(line)
     except ValueError:
         return False
-    return True
+    shapes = zip(KINDS, (str, list, list, str), strict=True)
+    return any(isinstance(record.get(name), shape) for name, shape in shapes)
 
 
 class RecordError(ValueError):

@@ -58,6 +58,7 @@ def test_files_as_people_save_them_read_alike(tmp_path, read, mark, encoding, li
         (b'{"messages": "Hi"}', 'its "messages" is "Hi", not a list'),
         (b'{"messages": [{"role": "user", "content": "Hi"}]}', "it has no answer"),
         (b'{"conversations": [{"from": "me", "value": ""}]}', "message 1: its role is 'me'"),
+        (b'{"instruction": null}', 'its "instruction" is null'),
         (b'{"instruction": "Hi"}', 'it has no "output"'),
         (b'{"instruction": "Hi", "output": "\\u0000"}', ".*which is not a character"),
         (b'{"text": "caf\xe9"}', "it is not valid UTF-8"),
@@ -163,7 +164,7 @@ RECORDS = {
 CHATS = [
     {"messages": RECORDS["messages"]},
     {"conversations": RECORDS["conversations"], "system": "S"},
-    {"instruction": "Q", "input": "I", "output": "A", "system": "S"},
+    {"instruction": "Q ", "input": "I", "output": "A", "system": "S"},
 ]
 
 
