@@ -11,7 +11,7 @@ import jax
 
 # The first pattern that a kernel's name matches gives its part.
 PARTS = {
-    "Fused layer kernels": r"jax_rwkv::layer",
+    "Fused layer kernels": r"jax_rwkv::rwkv7_",
     "mm8": r"jax_rwkv::mm8",
     "WKV": r"jax_rwkv",
     "Matrix products": r"gemm|gemv|nvjet|cublas|cutlass|xmma|splitK",

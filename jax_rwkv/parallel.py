@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_rwkv._binding import common_placement
+from jax_rwkv._binding import common_placement, varying_axes
 from jax_rwkv._binding.dispatch import Implementation
 from jax_rwkv.ops import checks
 from jax_rwkv.ops.recurrence import expand, keep
@@ -51,6 +51,8 @@ def wkv7(
     )
     tokens = _Tokens.of(y, mask, reset)
     state = _check_state(op, state, y, added, axis_name)
+    if y.size == 0:
+        return y, _from_last_device(state, axis_name)
     # With nothing written, an identity state turns into P, and the outputs are R.
     nothing, identity = jnp.zeros_like(y), jnp.broadcast_to(_identity(added), (1, *added.shape[1:]))
     seen = None if mask is None and reset is None else tokens.sees_entry
@@ -81,6 +83,8 @@ def wkv6(
     )
     tokens = _Tokens.of(y, mask, reset)
     state = _check_state(op, state, y, added, axis_name)
+    if y.size == 0:
+        return y, _from_last_device(state, axis_name)
     # P is diagonal: the decay alone.
     r, w = (keep(tokens.sees_entry, jnp.asarray(x)).astype(added.dtype) for x in (r, log_decay))
     decay = jnp.exp(jnp.cumsum(jnp.pad(w, [(0, 0), (1, 0), (0, 0), (0, 0)]), axis=1))
@@ -156,13 +160,19 @@ def _connect(
         so_far = _Stretch._make(jnp.where(index >= distance, *pair) for pair in pairs)
     leaving = so_far.apply(state)
     entry = jnp.where(index > 0, from_earlier(leaving, 1), state)
-    final = lax.psum(jnp.where(index == count - 1, leaving, 0), axis_name)
+    final = _from_last_device(leaving, axis_name)
 
     queries = queries.astype(entry.dtype).swapaxes(1, 2)
     # HIGH is TF32 on a GPU and three passes on a TPU: finer than either 16-bit type.
     precision = lax.Precision.HIGH if y.dtype.itemsize == 2 else lax.Precision.HIGHEST
     read = _product(queries, entry, precision).swapaxes(1, 2)
     return (y.astype(read.dtype) + keep(tokens.sees_entry, read)).astype(y.dtype), final
+
+
+def _from_last_device(x: Array, axis_name: Hashable) -> Array:
+    is_last = lax.axis_index(axis_name) == lax.axis_size(axis_name) - 1
+    shared: Array = lax.psum(jnp.where(is_last, x, 0), axis_name)
+    return shared
 
 
 def _product(left: Array, right: Array, precision: lax.Precision) -> Array:
@@ -193,7 +203,7 @@ def _check_state(
     if state is None:
         return jnp.zeros_like(added)
     state = checks.state(op, state, "H, N, N", added.shape, "r", y.dtype)
-    if jax.typeof(state).manual_axis_type.varying & set(jax.tree.leaves(axis_name)):
+    if varying_axes(jax.typeof(state)) & set(jax.tree.leaves(axis_name)):
         raise ValueError(
             f"{op}: state is that of the whole sequence, so it must be the same on all devices "
             f"along {axis_name!r}. Leave that axis out of its in_specs."

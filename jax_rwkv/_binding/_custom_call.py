@@ -7,18 +7,14 @@ with the layout that leaves its memory as it was; on a GPU the transposes cost n
 The call has no derivative or vmap rule of its own: it belongs in the functions of a `Kernel`.
 """
 
-import functools
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
 from jax import Array
-from jax.extend.core import Primitive
-from jax.extend.mlir import ir, lower_with_sharding_in_types
-from jax.extend.mlir.dialects import stablehlo
-from jax.interpreters import mlir
 from jax.typing import DTypeLike
 
+from jax_rwkv._binding._internals import Buffer, Lowering, new_primitive, set_lowering
 from jax_rwkv._binding._placement import Placement
 
 
@@ -61,8 +57,8 @@ def _result_avals(*avals: Any, operand_axes: Sequence[str], results: Any, **_: A
 
 
 def _lower(
-    ctx: Any,
-    *values: Any,
+    lowering: Lowering,
+    *,
     target: str,
     operand_axes: Sequence[str],
     results: Any,
@@ -71,7 +67,7 @@ def _lower(
     attributes: Any,
 ) -> list[Any]:
     all_axes = [*operand_axes, *(axes for axes, _, _ in results)]
-    avals = [*ctx.avals_in, *ctx.avals_out]
+    avals = [*lowering.operand_types, *lowering.result_types]
     batch_ranks = {
         aval.ndim - len(axes) + ("H" in axes) for axes, aval in zip(all_axes, avals, strict=True)
     }
@@ -79,92 +75,47 @@ def _lower(
     sized = all(isinstance(size, int) for aval in avals for size in aval.shape)
     batch_rank = batch_ranks.pop() if len(batch_ranks) == 1 and sized else 0
 
-    is_split = batch_rank > 0
-    if same_in_each_row and getattr(ctx.module_context.axis_context, "num_devices", 0) == 1:
-        is_split, operands = False, list(values)
+    buffers = [
+        Buffer(x.shape, x.dtype, _heads_first(axes if batch_rank else "", x.ndim))
+        for axes, x in zip(all_axes, avals, strict=True)
+    ]
+    batch_rule, count = None, len(operand_axes)
+    if same_in_each_row and lowering.device_count == 1:
         for i in same_in_each_row:
-            shape = list(avals[i].shape)
+            shape = list(buffers[i].shape)
             shape[-1 - len(all_axes[i])] = 1
-            operands[i] = stablehlo.slice(values[i], [0] * len(shape), shape, [1] * len(shape))
-            avals[i] = jax.core.ShapedArray(shape, avals[i].dtype)
-        values = tuple(operands)
-
-    orders = [
-        _heads_first(axes, aval.ndim) if batch_rank else list(range(aval.ndim))
-        for axes, aval in zip(all_axes, avals, strict=True)
-    ]
-    shown = [
-        jax.core.ShapedArray([aval.shape[axis] for axis in order], aval.dtype)
-        for order, aval in zip(orders, avals, strict=True)
-    ]
-    layouts = [_inverse(order)[::-1] for order in orders]  # Minor to major.
-    count = len(values)
-    partitioning = {}
-    if is_split:
-        _make_partitionable(target)
-        partitioning = {
-            "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(batch_rank)}),
-            "sdy.sharding_rule": _sharding_rule(batch_rank, shown[:count], shown[count:]),
-        }
-    outputs = jax.ffi.ffi_lowering(
-        target,
-        operand_layouts=layouts[:count],
-        result_layouts=layouts[count:],
-        operand_output_aliases=dict(aliases),
-        extra_attributes=partitioning,
-    )(
-        ctx.replace(avals_in=shown[:count], avals_out=shown[count:]),
-        *map(_transpose, values, orders),
-        **dict(attributes),
-    )
-    return [
-        lower_with_sharding_in_types(ctx, _transpose(output, _inverse(order)), aval)
-        for output, order, aval in zip(outputs, orders[count:], ctx.avals_out, strict=True)
-    ]
+            buffers[i] = dataclasses.replace(buffers[i], shape=tuple(shape))
+    elif batch_rank:
+        batch_rule = batch_rank, _sharding_rule(batch_rank, buffers[:count], buffers[count:])
+    return lowering.call_handler(target, buffers, dict(aliases), dict(attributes), batch_rule)
 
 
-def _heads_first(axes: str, rank: int) -> list[int]:
+def _heads_first(axes: str, rank: int) -> tuple[int, ...]:
     order = list(range(rank))
     if "H" in axes:
         first = rank - len(axes)
         order.insert(first, order.pop(first + axes.index("H")))
-    return order
+    return tuple(order)
 
 
-def _inverse(order: list[int]) -> list[int]:
-    return [order.index(axis) for axis in range(len(order))]
-
-
-def _transpose(value: Any, order: list[int]) -> Any:
-    if order == sorted(order):
-        return value
-    return stablehlo.transpose(value, mlir.dense_int_array(order))
-
-
-def _sharding_rule(batch_rank: int, operands: Sequence[Any], results: Sequence[Any]) -> Any:
+def _sharding_rule(batch_rank: int, operands: Sequence[Buffer], results: Sequence[Buffer]) -> str:
     """A factor for each batch axis, shared by all arrays; any other axis gets a replicated one."""
-    sizes = list(operands[0].shape[:batch_rank])
+    sizes = operands[0].shown_shape[:batch_rank]
 
     def names(factors: Sequence[int]) -> list[str]:  # Shardy counts i, j ... z, z_1, z_2 ...
         return [chr(ord("i") + i) if i < 18 else f"z_{i - 17}" for i in factors]
 
-    def describe(aval: Any) -> str:
-        own = range(len(sizes), len(sizes) + aval.ndim - batch_rank)
-        sizes.extend(aval.shape[batch_rank:])
+    def describe(buffer: Buffer) -> str:
+        own = range(len(sizes), len(sizes) + len(buffer.shape) - batch_rank)
+        sizes.extend(buffer.shown_shape[batch_rank:])
         return f"[{', '.join(names([*range(batch_rank), *own]))}]"
 
     mapping = "->".join(f"({', '.join(map(describe, side))})" for side in (operands, results))
     factors = names(range(len(sizes)))
     declared = ", ".join(f"{name}={size}" for name, size in zip(factors, sizes, strict=True))
     replicated = ", ".join(factors[batch_rank:])
-    return ir.Attribute.parse(
-        f"#sdy.op_sharding_rule<{mapping} {{{declared}}} need_replication={{{replicated}}}, custom>"
-    )
+    return f"{mapping} {{{declared}}} need_replication={{{replicated}}}"
 
 
-_make_partitionable = functools.cache(jax.ffi.register_ffi_target_as_batch_partitionable)
-
-_call_p = Primitive("jax_rwkv_custom_call")
-_call_p.multiple_results = True
-_call_p.def_abstract_eval(_result_avals)
-mlir.register_lowering(_call_p, _lower)
+_call_p = new_primitive("custom_call", _result_avals)
+set_lowering(_call_p, _lower)

@@ -17,10 +17,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir, partial_eval
 
-from jax_rwkv._binding import dispatch
+from jax_rwkv._binding import _internals, dispatch
+from jax_rwkv._binding._internals import Lowering, MappedAxis, Primitive
 
 Operands = Sequence[Array | None]
 
@@ -85,7 +84,8 @@ class Kernel:
                 partial(_regroup, backward, residuals),
                 partial(_regroup, self._pull_back, residuals),
             )
-            partial_eval.dce_rules[self._forward_p] = self._drop_unused_residual
+            # The first pass under `jax.checkpoint` keeps no residual.
+            _internals.set_shortcut(self._forward_p, self._infer_p, residuals)
             run = jax.custom_vjp(self._infer, nondiff_argnums=(0,))
             run.defvjp(self._vjp_forward, self._vjp_backward, symbolic_zeros=True)
             self._run = run
@@ -121,7 +121,7 @@ class Kernel:
     def _fallback_forward(self, *operands: Array | None, **static: Hashable) -> list[Array]:
         # The fallback's backward pass starts over from the operands, and never reads the residual.
         avals = jax.make_jaxpr(partial(self._forward, **static))(*operands).out_avals
-        zeros = map(ad.zeros_like_aval, avals[-self._residuals :])
+        zeros = map(_internals.zeros_of, avals[-self._residuals :])
         return [*self._fallback(*operands, **static), *zeros]
 
     def _pull_back(self, operands: Operands, *rest: Any, **static: Hashable) -> Sequence[Array]:
@@ -134,43 +134,31 @@ class Kernel:
         )
         return gradients
 
-    def _drop_unused_residual(self, used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
-        """Turns a forward pass into inference, as in the first pass under `jax.checkpoint`."""
-        equation = rest[-1]  # What comes before it differs between versions of JAX.
-        if not any(used):
-            return [False] * len(equation.invars), None
-        if not any(used[-self._residuals :]):
-            outputs = equation.outvars[: -self._residuals]
-            equation = equation.replace(primitive=self._infer_p, outvars=outputs)
-        return [True] * len(equation.invars), equation
-
     def _primitive(
         self,
         name: str,
         kernel: Callable[..., Sequence[Array]],
         fallback: Callable[..., Sequence[Array]],
     ) -> Primitive:
-        primitive = Primitive(f"jax_rwkv_{name}")
-        primitive.multiple_results = True
-        primitive.def_impl(partial(_run_eagerly, primitive))
-        primitive.def_abstract_eval(
-            lambda *avals, call: jax.make_jaxpr(partial(call.apply, kernel))(*avals).out_avals
+        primitive: Primitive = _internals.new_primitive(
+            name,
+            lambda *avals, call: jax.make_jaxpr(partial(call.apply, kernel))(*avals).out_avals,
+            lambda *arrays, call: _run_eagerly(primitive, *arrays, call=call),
         )
-        ad.primitive_jvps[primitive] = partial(_jvp, primitive, fallback)
-        batching.fancy_primitive_batchers[primitive] = partial(self._vmap, primitive)
+        _internals.set_jvp(primitive, partial(_jvp, primitive, fallback))
+        _internals.set_vmap(primitive, partial(self._vmap, primitive))
 
-        def lower(platform: str, ctx: Any, *values: Any, call: _Call) -> Any:
+        def lower(platform: str, lowering: Lowering, *, call: _Call) -> Any:
             use_kernel = dispatch.use_kernel(self._op, platform, required=call.required)
-            function = partial(call.apply, kernel if use_kernel else fallback)
-            return mlir.lower_fun(function, multiple_results=True)(ctx, *values)
+            return lowering.inline(partial(call.apply, kernel if use_kernel else fallback))
 
-        mlir.register_lowering(primitive, partial(lower, "another platform"))
+        _internals.set_lowering(primitive, partial(lower, "another platform"))
         for platform in ("cpu", "tpu", *dispatch.GPU_PLATFORMS):
-            mlir.register_lowering(primitive, partial(lower, platform), platform=platform)
+            _internals.set_lowering(primitive, partial(lower, platform), platform)
         return primitive
 
     def _vmap(
-        self, primitive: Primitive, axis: Any, arrays: Any, dims: Any, *, call: _Call
+        self, primitive: Primitive, axis: MappedAxis, arrays: Any, dims: Any, *, call: _Call
     ) -> tuple[list[Array], list[int | None]]:
         bind = partial(primitive.bind, call=call)
         mapped = [i for i, dim in enumerate(dims) if dim is not None]
@@ -179,7 +167,7 @@ class Kernel:
             return outputs, [None] * len(outputs)
 
         def to_front(i: int) -> Any:
-            return batching.bdim_at_front(arrays[i], dims[i], axis.size, axis.explicit_mesh_axis)
+            return axis.to_front(arrays[i], dims[i])
 
         shared = [i in self._shared for i, present in enumerate(call.present) if present]
         # A handler is never launched on nothing; an empty loop gives the empty results.
@@ -208,8 +196,8 @@ class LinearKernel(Kernel):
         shared: Sequence[int] = (),
     ) -> None:
         super().__init__(op, fallback=fallback, infer=infer, shared=shared)
-        ad.primitive_jvps[self._infer_p] = self._push_forward
-        ad.primitive_transposes[self._infer_p] = self._transpose
+        _internals.set_jvp(self._infer_p, self._push_forward)
+        _internals.set_transpose(self._infer_p, self._transpose)
 
     def __call__(self, *operands: Array | None, required: bool, **static: Hashable) -> list[Array]:
         return super().__call__(*operands, required=required, transposed=False, **static)
@@ -217,19 +205,16 @@ class LinearKernel(Kernel):
     def _push_forward(self, primals: Any, tangents: Any, *, call: _Call) -> tuple[Any, Any]:
         bind = partial(self._infer_p.bind, call=call)
         first, *others = tangents
-        terms = [] if isinstance(first, ad.Zero) else bind(first, *primals[1:])
-        if all(isinstance(tangent, ad.Zero) for tangent in others):
+        terms = [] if first is None else bind(first, *primals[1:])
+        if all(tangent is None for tangent in others):
             return bind(*primals), terms
-        others = [ad.Zero(jax.typeof(primals[0])), *others]
-        outputs, (rest,) = _jvp(self._infer_p, self._fallback, primals, others, call=call)
+        outputs, (rest,) = _jvp(self._infer_p, self._fallback, primals, [None, *others], call=call)
         return outputs, [sum(terms, rest)]
 
     def _transpose(self, cotangents: Any, _: Any, *constants: Array, call: _Call) -> list[Any]:
         static = tuple((name, not x if name == "transposed" else x) for name, x in call.static)
         (gradient,) = self._infer_p.bind(
-            ad.instantiate_zeros(cotangents[0]),
-            *constants,
-            call=dataclasses.replace(call, static=static),
+            cotangents[0], *constants, call=dataclasses.replace(call, static=static)
         )
         return [gradient, *(None for _ in constants)]
 
@@ -242,7 +227,7 @@ def _jvp(
     *,
     call: _Call,
 ) -> tuple[list[Array], list[Array]]:
-    moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+    moving = [i for i, tangent in enumerate(tangents) if tangent is not None]
     function = _of_some(partial(call.apply, fallback), primals, moving)
     _, pushed = jax.jvp(function, [primals[i] for i in moving], [tangents[i] for i in moving])
     # The values come from the primitive: the fallback's residual is of no use to a kernel.

@@ -12,9 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.interpreters import ad
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
+
+from jax_rwkv._binding._internals import retyped, varying_axes, zeros_of
 
 
 class Placement:
@@ -29,21 +30,16 @@ class Placement:
 
     def aval(self, axes: str, shape: Sequence[int], dtype: DTypeLike) -> Any:
         """The type of an array whose trailing `axes` have this `shape`."""
-        return self._aval.update(
-            shape=(*self._aval.shape[: self._rank], *shape),
-            dtype=np.dtype(dtype),
-            weak_type=False,
-            sharding=self._sharding(axes),
-        )
+        shape = (*self._aval.shape[: self._rank], *shape)
+        return retyped(self._aval, shape, np.dtype(dtype), self._sharding(axes))
 
     def zeros(self, axes: str, shape: Sequence[int], dtype: DTypeLike) -> Array:
-        zeros: Array = ad.zeros_like_aval(self.aval(axes, shape, dtype))
-        return zeros
+        return zeros_of(self.aval(axes, shape, dtype))
 
     def put(self, x: Array, axes: str) -> Array:
         if self._aval.sharding.mesh.explicit_axes:
             x = jax.sharding.reshard(x, self._sharding(axes))
-        return _vary(x, _varying(self._aval))
+        return _vary(x, varying_axes(self._aval))
 
     def put_optional(self, x: Array | None, axes: str) -> Array | None:
         return None if x is None else self.put(x, axes)
@@ -78,7 +74,7 @@ def common_placement(
 ) -> Placement:
     """The first operand's sharding, varying over each manual axis that any operand varies over."""
     arrays = [x for x in operands if x is not None]
-    varying = frozenset().union(*(_varying(jax.typeof(x)) for x in arrays))
+    varying = frozenset().union(*(varying_axes(jax.typeof(x)) for x in arrays))
     aval = jax.typeof(_vary(arrays[0], varying))
     spec = aval.sharding.spec
     named = zip(axes, tuple(spec)[aval.ndim - len(axes) :], strict=True)
@@ -93,10 +89,11 @@ def common_placement(
     return Placement(aval, axes)
 
 
-def _varying(aval: Any) -> frozenset[str]:
-    return frozenset(aval.manual_axis_type.varying)
+def detach_if_empty(x: Array) -> Array:
+    """XLA in jax 0.11.2 crashes on a `shard_map` that uses an empty operand beside another."""
+    return zeros_of(jax.typeof(x)) if x.size == 0 and isinstance(x, jax.core.Tracer) else x
 
 
 def _vary(x: Array, mesh_axes: frozenset[str]) -> Array:
-    missing = mesh_axes - _varying(jax.typeof(x))
+    missing = mesh_axes - varying_axes(jax.typeof(x))
     return lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x

@@ -17,10 +17,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental.custom_partitioning import custom_partitioning
-from jax.extend.core import Primitive
-from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+from jax_rwkv._binding._internals import Lowering, new_primitive, set_lowering
 
 Function = Callable[..., Sequence[Array]]
 
@@ -55,28 +54,19 @@ def split_call(function: Function, operands: Sequence[Array], axes: Axes) -> lis
     return list(_split_p.bind(*operands, function=function, axes=axes))
 
 
-def _lower(ctx: Any, *values: Any, function: Function, axes: Axes) -> Any:
-    module, mesh = ctx.module_context, _mesh_to_split_over(ctx)
-    if mesh is None:
-        return mlir.lower_fun(function, multiple_results=True)(ctx, *values)
-    split = custom_partitioning(lambda *operands: function(*operands))
-    split.def_partition(partial(_partition, function, axes), **_sharding_rule(axes))
-    # JAX withholds the devices from a lowering, and wants them here only to name positions.
-    devices = (module.backend.devices()[0],) * mesh.size
-    context = dataclasses.replace(
-        module.axis_context, device_assignment=devices, abstract_mesh=mesh
-    )
-    ctx = ctx.replace(module_context=module.replace(axis_context=context))
-    return mlir.lower_fun(split, multiple_results=True)(ctx, *values)
+def _lower(lowering: Lowering, *, function: Function, axes: Axes) -> Any:
+    if (mesh := _mesh_to_split_over(lowering)) is None:
+        return lowering.inline(function)
+    partition = partial(_partition, function, axes)
+    return lowering.inline_partitioned(function, mesh, partition, **_sharding_rule(axes))
 
 
-def _mesh_to_split_over(ctx: Any) -> AbstractMesh | None:
+def _mesh_to_split_over(lowering: Lowering) -> AbstractMesh | None:
     """The program's mesh, with its axes cut into primes since XLA may use a part of one."""
-    module = ctx.module_context
-    count = getattr(module.axis_context, "num_devices", 1)  # Absent under shard_map.
-    if count == 1 or module.lowering_parameters.for_export or module.backend is None:
+    count = lowering.device_count or 1
+    if count == 1 or not lowering.may_call_python:
         return None
-    meshes = [aval.sharding.mesh for aval in ctx.avals_in if aval.sharding.mesh.size == count]
+    meshes = [x.sharding.mesh for x in lowering.operand_types if x.sharding.mesh.size == count]
     if meshes and not meshes[0].auto_axes:
         return None
     primes = [p for size in (meshes[0].axis_sizes if meshes else [count]) for p in _primes(size)]
@@ -137,9 +127,7 @@ def _partition(
     return mesh, local, list(map(sharding, axes.results)), tuple(map(sharding, axes.operands))
 
 
-_split_p = Primitive("jax_rwkv_split_call")
-_split_p.multiple_results = True
-_split_p.def_abstract_eval(
-    lambda *avals, function, axes: jax.make_jaxpr(function)(*avals).out_avals
+_split_p = new_primitive(
+    "split_call", lambda *avals, function, axes: jax.make_jaxpr(function)(*avals).out_avals
 )
-mlir.register_lowering(_split_p, _lower)
+set_lowering(_split_p, _lower)

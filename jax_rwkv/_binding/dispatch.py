@@ -12,11 +12,9 @@ from typing import Any, Literal, NamedTuple, get_args
 import jax
 import numpy as np
 from jax import Array
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
 from jax.typing import DTypeLike
 
-from jax_rwkv._binding import extension
+from jax_rwkv._binding import _internals, extension
 
 Implementation = Literal["cuda", "xla", "reference"]
 GPU_PLATFORMS = ("cuda", "rocm")
@@ -31,9 +29,9 @@ class Plan(NamedTuple):
     reason: str | None = None  # With "xla": what ruled the kernel out.
 
 
-def dtype_limit(dtype: DTypeLike) -> str | None:
+def dtype_limit(*dtypes: DTypeLike) -> str | None:
     """The limit of every kernel that such a call breaks, if there is one."""
-    if np.dtype(dtype) == np.float64:
+    if any(np.dtype(dtype) == np.float64 for dtype in dtypes):
         return "the CUDA kernel takes bfloat16, float16 and float32; got float64"
     return None
 
@@ -47,13 +45,17 @@ def head_limit(head_size: int, dtype: DTypeLike) -> str | None:
     return None
 
 
-def plan(op: str, implementation: Implementation | None, limit: str | None) -> Plan:
-    """`limit` is the limit of the op's kernel that this call breaks, if there is one."""
+def check_name(op: str, implementation: Implementation | None) -> None:
     if implementation is not None and implementation not in get_args(Implementation):
         raise ValueError(
             f'{op}: implementation must be None, "cuda", "xla" or "reference"; '
             f"got {implementation!r}."
         )
+
+
+def plan(op: str, implementation: Implementation | None, limit: str | None) -> Plan:
+    """`limit` is the limit of the op's kernel that this call breaks, if there is one."""
+    check_name(op, implementation)
     if implementation in ("xla", "reference"):
         return Plan(implementation)
     required = implementation == "cuda"
@@ -101,7 +103,7 @@ def warn_on_gpu(op: str, plan: Plan, x: Array) -> Array:
     """Returns `x`, marked so that lowering it for a GPU reports a fallback planned earlier."""
     if plan.reason is None:
         return x
-    marked: Array = _notice_p.bind(x, op=op, reason=plan.reason)
+    marked: Array = _notice_p.bind(x, op=op, reason=plan.reason)[0]
     return marked
 
 
@@ -123,17 +125,15 @@ def _warn_once(op: str, reason: str) -> None:
         )
 
 
-def _lower_notice(on_gpu: bool, ctx: Any, x: Any, *, op: str, reason: str) -> list[Any]:
+def _lower_notice(on_gpu: bool, lowering: _internals.Lowering, *, op: str, reason: str) -> Any:
     if on_gpu:
         _warn_once(op, reason)
-    return [x]
+    return lowering.operands
 
 
-_notice_p = Primitive("jax_rwkv_fallback_notice")
-_notice_p.def_impl(lambda x, **_: x)
-_notice_p.def_abstract_eval(lambda x, **_: x)
-ad.primitive_jvps[_notice_p] = lambda xs, ts, **params: (_notice_p.bind(*xs, **params), ts[0])
-batching.defvectorized(_notice_p)
-mlir.register_lowering(_notice_p, partial(_lower_notice, False))
+_notice_p = _internals.new_primitive("fallback_notice", lambda x, **_: [x], lambda x, **_: [x])
+_internals.set_jvp(_notice_p, lambda xs, tangents, **why: (_notice_p.bind(*xs, **why), tangents))
+_internals.set_vmap(_notice_p, lambda _, xs, axes, **why: (_notice_p.bind(*xs, **why), axes))
+_internals.set_lowering(_notice_p, partial(_lower_notice, False))
 for _platform in GPU_PLATFORMS:
-    mlir.register_lowering(_notice_p, partial(_lower_notice, True), platform=_platform)
+    _internals.set_lowering(_notice_p, partial(_lower_notice, True), _platform)

@@ -48,7 +48,8 @@ def obstacle(platform: str, *, required: bool) -> Obstacle | None:
     module = load()
     if isinstance(module, Obstacle):
         return module
-    return _gpu_obstacle(module.architectures()) or _driver_obstacle(module.nvcc_version())
+    built = module.architectures()
+    return _gpu_obstacle(built) or _driver_obstacle(built, module.nvcc_version())
 
 
 def obstacle_everywhere(*, required: bool) -> Obstacle | None:
@@ -59,20 +60,17 @@ def obstacle_everywhere(*, required: bool) -> Obstacle | None:
     return module if isinstance(module, Obstacle) else None
 
 
-def covers(architectures: Iterable[str], capability: int) -> bool:
+def covers(architectures: Iterable[str], capability: int, *, with_ptx: bool = True) -> bool:
     """Whether code built for CMake's `architectures` runs on a GPU such as 86, for sm_86."""
     for architecture in architectures:
         match = re.fullmatch(r"(\d+)([af]?)(-real|-virtual)?", architecture)
         if match is None:
             raise ValueError(f"{_MODULE} names an unknown architecture: {architecture!r}.")
         built, suffix, form = int(match[1]), match[2], match[3]
-        if suffix == "a":
-            runs = capability == built
-        elif suffix == "f" or form == "-real":
-            runs = capability >= built and capability // 10 == built // 10
-        else:  # The driver compiles plain PTX for any later GPU.
-            runs = capability >= built
-        if runs:
+        is_family = capability >= built and capability // 10 == built // 10
+        # The driver compiles plain PTX for any later GPU.
+        reaches = {"a": capability == built, "f": is_family, "": capability >= built}[suffix]
+        if reaches and ((form != "-virtual" and is_family) or (form != "-real" and with_ptx)):
             return True
     return False
 
@@ -137,15 +135,27 @@ def _gpu_obstacle(built: list[str]) -> Obstacle | None:
     return None
 
 
-def _driver_obstacle(nvcc_version: str) -> Obstacle | None:
+def _driver_obstacle(built: list[str], nvcc_version: str) -> Obstacle | None:
     """JAX for CUDA 12 runs on drivers that the CUDA 13 runtime inside the extension refuses."""
-    driver, needed = driver_cuda_version(), release(nvcc_version)[0]
-    if driver is None or driver[0] >= needed:
+    driver, needed = driver_cuda_version(), release(nvcc_version)[:2]
+    if driver is None or driver >= needed:
         return None
-    return Obstacle(
-        f"the kernels were built with CUDA {needed}, and the driver supports CUDA {driver[0]}",
-        f"update the driver, or reinstall jax-rwkv from source with CUDA {driver[0]}'s nvcc",
-    )
+    if driver[0] < needed[0]:
+        return Obstacle(
+            f"the kernels were built with CUDA {needed[0]}, and the driver supports CUDA "
+            f"{driver[0]}",
+            f"update the driver, or reinstall jax-rwkv from source with CUDA {driver[0]}'s nvcc",
+        )
+    # Machine code runs on any driver of its major version, but PTX only on one that is as new.
+    for capability in _compute_capabilities():
+        if not covers(built, capability, with_ptx=False):
+            return Obstacle(
+                f"this GPU's sm_{capability} runs the kernels from the PTX of CUDA {needed[0]}."
+                f"{needed[1]}, and the driver supports CUDA {driver[0]}.{driver[1]}",
+                "update the driver, or reinstall jax-rwkv from source with "
+                f"JAX_RWKV_CUDA_ARCHITECTURES={capability}",
+            )
+    return None
 
 
 def _compute_capabilities() -> list[int]:

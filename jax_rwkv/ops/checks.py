@@ -9,6 +9,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_rwkv._binding import detach_if_empty
+
 FLOATS = ("bfloat16", "float16", "float32", "float64")
 
 
@@ -25,7 +27,7 @@ def as_array(op: str, name: str, x: object) -> Array:
             f"{op}: {name} is float64, which JAX would round to float32. "
             f"Pass {name}.astype(np.float32), or enable jax_enable_x64."
         )
-    return jnp.asarray(x)
+    return detach_if_empty(jnp.asarray(x))
 
 
 def activations(op: str, axes: str, named: Mapping[str, ArrayLike]) -> list[Array]:
@@ -115,7 +117,7 @@ def flags(
         return None
     if (dtype := _check_is_array(op, name, x)) != np.bool_:
         raise TypeError(f"{op}: {name} must be bool; got {dtype}. Pass {name} != 0.")
-    x = jnp.asarray(x)
+    x = detach_if_empty(jnp.asarray(x))
     check_shape(op, name, x, axes, shape, lead)
     return x
 
@@ -131,7 +133,7 @@ def slots(op: str, x: ArrayLike, batch: int, pool_size: int, lead: str) -> Array
         x = np.where(active, x.astype(np.int32), -1)
     elif dtype != np.int32:
         raise TypeError(f"{op}: slots must be int32; got {dtype}. Pass slots.astype(jnp.int32).")
-    x = jnp.asarray(x)
+    x = detach_if_empty(jnp.asarray(x))
     check_shape(op, "slots", x, "B", (batch,), lead)
     return x
 

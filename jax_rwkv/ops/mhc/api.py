@@ -1,13 +1,13 @@
 """The public mHC functions: documentation, validation and the choice of implementation."""
 
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_rwkv._binding import common_placement, dispatch
+from jax_rwkv._binding import Backend, Backends, common_placement
 from jax_rwkv._binding.dispatch import Implementation, Plan
 from jax_rwkv.ops import checks
 from jax_rwkv.ops.mhc import cuda, reference
@@ -165,28 +165,32 @@ def _iterations(op: str, num_iters: int, eps: float) -> dict[str, float]:
     }
 
 
+@cache
+def _backends(op: str, part: str) -> Backends:
+    """Of one of the three functions that all others are made of. Errors name `op`."""
+    parts: dict[str, tuple[Any, Any]] = {
+        "mix": (cuda.mix, reference.mix),
+        "sinkhorn": (cuda.sinkhorn, reference.sinkhorn),
+        "rmsnorm": (cuda.rmsnorm, reference.rmsnorm),
+    }
+    kernel, definition = parts[part]
+    return Backends(
+        op,
+        Backend("cuda", kernel(op), "cuda", cuda.limit),
+        Backend("xla", definition),
+        Backend("reference", definition),
+    )
+
+
 def _plan(op: str, implementation: Implementation | None, x: Array, streams: int) -> Plan:
+    """The parts have the same limits, so one plan serves all of them."""
     if streams == 0:
         raise ValueError(f"{op}: there must be at least one stream; got n = 0.")
-    limit = dispatch.dtype_limit(x.dtype)
-    if streams > cuda.MAX_STREAMS:
-        limit = f"the CUDA kernel takes up to {cuda.MAX_STREAMS} streams; got {streams}"
-    return dispatch.plan(op, implementation, limit)
+    return _backends(op, "mix").plan(implementation, x.dtype, streams)
 
 
 def _widen(h: Array, beside: Array) -> Array:
     return h.astype(checks.state_dtype(beside.dtype))
-
-
-def _run(
-    op: str, plan: Plan, kernel: Any, fallback: Any, x: Array, *rest: Any, **static: Any
-) -> Array:
-    if plan.implementation == "cuda" and x.size:
-        (out,) = kernel(op)(x, *rest, required=plan.required, **static)
-    else:
-        (out,) = fallback(dispatch.warn_on_gpu(op, plan, x), *rest, **static)
-    result: Array = out
-    return result
 
 
 @partial(jax.jit, static_argnames=("op", "plan"))
@@ -197,7 +201,7 @@ def _mix(
     x, h = placement.put(x, "NC"), placement.spread(_widen(h, x), "MN")
     y = placement.put_optional(y, "C")
     g = None if g is None else placement.put(_widen(g, x), "M")
-    return _run(op, plan, cuda.mix, reference.mix, x, h, y, g)
+    return _backends(op, "mix").run(plan, x, h, y, g)[0]
 
 
 @partial(jax.jit, static_argnames=("op", "plan"))
@@ -215,13 +219,13 @@ def _distribute(op: str, plan: Plan, y: Array, h_post: Array) -> Array:
 @partial(jax.jit, static_argnames=("op", "plan", "num_iters", "eps"))
 def _sinkhorn(op: str, plan: Plan, logits: Array, **static: Any) -> Array:
     logits = common_placement(op, "MN", [logits]).put(_widen(logits, logits), "MN")
-    return _run(op, plan, cuda.sinkhorn, reference.sinkhorn, logits, **static)
+    return _backends(op, "sinkhorn").run(plan, logits, **static)[0]
 
 
 @partial(jax.jit, static_argnames=("op", "plan", "eps"))
 def _rmsnorm(op: str, plan: Plan, x: Array, eps: float) -> Array:
     x = common_placement(op, "C", [x]).put(x, "C")
-    return _run(op, plan, cuda.rmsnorm, reference.rmsnorm, x, eps=eps)
+    return _backends(op, "rmsnorm").run(plan, x, eps=eps)[0]
 
 
 @partial(jax.jit, static_argnames=("op", "plan", "num_iters", "eps"))

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
-from jax_rwkv._binding import Kernel, custom_call
+from jax_rwkv._binding import Kernel, custom_call, dispatch
 from jax_rwkv.ops.mhc import reference
 
 MAX_STREAMS = 8
@@ -42,6 +43,12 @@ def _like_first(target: str, axes: str, *arrays: Array, eps: float, **counts: in
     return custom_call(
         target, [(axes, x) for x in arrays], [result], eps=np.float32(eps), **attributes
     )
+
+
+def limit(dtype: DTypeLike, streams: int) -> str | None:
+    if streams > MAX_STREAMS:
+        return f"the CUDA kernel takes up to {MAX_STREAMS} streams; got {streams}"
+    return dispatch.dtype_limit(dtype)
 
 
 def _kernel(

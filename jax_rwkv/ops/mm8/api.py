@@ -1,5 +1,6 @@
 """The public mm8: documentation, validation and the choice of implementation."""
 
+from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -8,11 +9,27 @@ from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec as P
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_rwkv._binding import common_placement, dispatch
+from jax_rwkv._binding import Backend, Backends, common_placement, dispatch
 from jax_rwkv._binding.dispatch import Implementation, Plan
 from jax_rwkv.ops import checks
 from jax_rwkv.ops.mm8 import cuda, matrix, reference, xla
 from jax_rwkv.ops.mm8.matrix import QuantizedMatrix
+
+
+def _by_kernel(x: Array, *fields: Array, required: bool, out_dtype: DTypeLike) -> list[Array]:
+    return cuda.product(x, *fields, required=required, dtypes=(x.dtype, np.dtype(out_dtype)))
+
+
+def _of_fields(product: Callable[..., Array]) -> Callable[..., list[Array]]:
+    return lambda x, *fields, out_dtype: [product(x, QuantizedMatrix(*fields), out_dtype)]
+
+
+_MM8 = Backends(
+    "mm8",
+    Backend("cuda", _by_kernel, "cuda", dispatch.dtype_limit),
+    Backend("xla", _of_fields(xla.product)),
+    Backend("reference", _of_fields(reference.product)),
+)
 
 
 def mm8(
@@ -42,8 +59,7 @@ def mm8(
     x, q = checks.tokens(op, "x", x, "in"), matrix.checked(op, q)
     checks.check_shape(op, "x", x, "..., in", (*x.shape[:-1], q.values.shape[0]), "q.values")
     out_dtype = x.dtype if out_dtype is None else checks.float_dtype(op, "out_dtype", out_dtype)
-    limit = dispatch.dtype_limit(x.dtype) or dispatch.dtype_limit(out_dtype)
-    y: Array = _product(x, q, out_dtype, dispatch.plan(op, implementation, limit))
+    y: Array = _product(x, q, out_dtype, _MM8.plan(implementation, x.dtype, out_dtype))
     return y
 
 
@@ -71,9 +87,5 @@ def _product(x: Array, q: QuantizedMatrix, out_dtype: DTypeLike, plan: Plan) -> 
 
 
 def _local_product(x: Array, q: QuantizedMatrix, out_dtype: DTypeLike, plan: Plan) -> Array:
-    x = dispatch.warn_on_gpu("mm8", plan, common_placement("mm8", "", [x, *q]).put(x, ""))
-    if plan.implementation == "cuda" and x.size and q.values.size:
-        dtypes = (x.dtype, np.dtype(out_dtype))
-        return cuda.product(x, *q, required=plan.required, dtypes=dtypes)[0]
-    fallback = reference.product if plan.implementation == "reference" else xla.product
-    return fallback(x, q, out_dtype)
+    x = common_placement("mm8", "", [x, *q]).put(x, "")
+    return _MM8.run(plan, x, *q, out_dtype=out_dtype)[0]

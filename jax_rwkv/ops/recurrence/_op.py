@@ -1,7 +1,7 @@
-"""The path that every WKV op takes from its checked inputs to an implementation."""
+"""The path that every recurrence takes from its checked inputs to an implementation."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -10,49 +10,73 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_rwkv._binding import Kernel, Placement, common_placement, dispatch
+from jax_rwkv._binding import Backend, Backends, Kernel, Placement, common_placement, dispatch
 from jax_rwkv._binding.dispatch import Implementation, Plan
 from jax_rwkv.ops import checks
-from jax_rwkv.ops.recurrence._tokens import or_empty, pooled
+from jax_rwkv.ops.recurrence._tokens import Step, pooled
 
-Function = Callable[..., Sequence[Array]]
+Limit = Callable[[Sequence[Array]], str | None]  # The kernels' limit that such inputs break.
 
 
 class Layout(NamedTuple):
-    """The axes of a token and of a state after the batch, a letter each, and what they imply."""
+    """A letter for each axis of an op's arrays, after B and T. The first may be sharded.
 
-    token_axes: str  # The first may be sharded.
-    state_axes: str
-    or_empty: Callable[[Array | None, Array, str], Array]
-    limit: Callable[[Array], str | None]  # The kernels' limit that such activations break.
+    Attributes:
+      inputs: of each one. An input that has neither B nor T is shared by all rows and tokens.
+      state: such as "HKV". An axis that is named by a digit has that size.
+      lead: the position and name of the input that the output is like. Where inputs differ in an
+        axis, as grouped heads do, the state has its size.
+      empty: makes the empty state of zeros.
+    """
 
-    def state_shape(self, x: Array) -> tuple[int, ...]:
-        """For activations `x`. An axis that is named by a digit has that size."""
-        sizes = dict(zip(self.token_axes[::-1], x.shape[::-1], strict=False))
-        return (x.shape[0], *(sizes[a] if a in sizes else int(a) for a in self.state_axes))
+    inputs: tuple[str, ...]
+    state: str
+    lead: tuple[int, str]
+    empty: Callable[[Array], Array] = lambda zeros: zeros
+
+    @property
+    def token(self) -> str:
+        return self.inputs[self.lead[0]]
+
+    def state_shape(self, inputs: Sequence[Array]) -> tuple[int, ...]:
+        lead, sizes = inputs[self.lead[0]], dict[str, int]()
+        for axes, x in (*zip(self.inputs, inputs, strict=True), (self.token, lead)):
+            sizes |= zip(axes[::-1], x.shape[::-1], strict=False)
+        return (lead.shape[0], *(sizes[a] if a in sizes else int(a) for a in self.state))
 
 
-MATRIX = Layout("HN", "HNN", or_empty, lambda x: dispatch.head_limit(x.shape[-1], x.dtype))
+def head_limit(inputs: Sequence[Array]) -> str | None:
+    """The limit of the WKV kernels with a square state."""
+    return dispatch.head_limit(inputs[0].shape[-1], inputs[0].dtype)
 
 
-@dataclasses.dataclass(frozen=True)
+def step_backends(
+    op: str, definition: Step, kernels: Sequence[Kernel], limit: Limit
+) -> dict[bool, Backends]:
+    """By whether the state is a pool, as `kernels` are. One token has no chunks for "xla"."""
+    return {
+        in_pool: Backends(
+            f"{op}_step",
+            Backend("cuda", kernels[in_pool], "cuda", limit),
+            Backend("xla", function),
+            Backend("reference", function),
+        )
+        for in_pool, function in ((False, definition), (True, pooled(definition)))
+    }
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Recurrence:
-    """A WKV op and its implementations.
+    """An op that carries a state along T, and its back ends.
 
     Those take the inputs, then `state, mask, reset` for a sequence, or `state, reset` for a step,
     and `slots` after them for a pool. An input that all rows and tokens share reaches them in the
-    state's dtype, with a copy for each row.
+    state's dtype, with a copy for each row. Their limits look at the list of inputs.
     """
 
-    name: str
     layout: Layout
-    lead: tuple[int, str]  # Position and name of the input that the others must match.
-    reference: Function
-    xla: Function
-    cuda: Kernel
-    reference_step: Callable[..., tuple[Array, Array]]
-    cuda_step: Kernel
-    cuda_step_pooled: Kernel
+    sequences: Backends
+    steps: Mapping[bool, Backends]
 
     def sequence(
         self,
@@ -61,13 +85,16 @@ class Recurrence:
         mask: ArrayLike | None,
         reset: ArrayLike | None,
         implementation: Implementation | None,
+        **static: Hashable,
     ) -> tuple[Array, Array]:
-        op, x, lead = self.name, inputs[self.lead[0]], self.lead[1]
-        state = self._check_state(op, state, x, in_pool=False)
-        mask = checks.flags(op, "mask", mask, "B, T", x.shape[:2], lead)
-        reset = checks.flags(op, "reset", reset, "B, T", x.shape[:2], lead)
-        plan = dispatch.plan(op, implementation, self.layout.limit(x))
-        result: tuple[Array, Array] = _sequence(self, plan, inputs, state, mask, reset)
+        op, (position, lead) = self.sequences.op, self.layout.lead
+        rows = inputs[position].shape[:2]
+        state = self._check_state(op, state, inputs, in_pool=False)
+        mask = checks.flags(op, "mask", mask, "B, T", rows, lead)
+        reset = checks.flags(op, "reset", reset, "B, T", rows, lead)
+        plan = self.sequences.plan(implementation, inputs)
+        options = tuple(static.items())
+        result: tuple[Array, Array] = _sequence(self, plan, options, inputs, state, mask, reset)
         return result
 
     def step(
@@ -77,101 +104,104 @@ class Recurrence:
         slots: ArrayLike | None,
         reset: ArrayLike | None,
         implementation: Implementation | None,
+        **static: Hashable,
     ) -> tuple[Array, Array]:
-        op, x, lead = f"{self.name}_step", inputs[self.lead[0]], self.lead[1]
-        state = self._check_state(op, state, x, in_pool=slots is not None)
+        backends, (position, lead) = self.steps[slots is not None], self.layout.lead
+        op, batch = backends.op, inputs[position].shape[0]
+        state = self._check_state(op, state, inputs, in_pool=slots is not None)
         if slots is not None:
             if state is None:
-                axes = ", ".join(self.layout.state_axes)
+                axes = ", ".join(self.layout.state)
                 raise ValueError(f"{op}: with slots, state must be a pool [P, {axes}]; got None.")
-            slots = checks.slots(op, slots, x.shape[0], state.shape[0], lead)
-        reset = checks.flags(op, "reset", reset, "B", x.shape[:1], lead)
-        plan = dispatch.plan(op, implementation, self.layout.limit(x))
-        result: tuple[Array, Array] = _step(self, plan, inputs, state, slots, reset)
+            slots = checks.slots(op, slots, batch, state.shape[0], lead)
+        reset = checks.flags(op, "reset", reset, "B", (batch,), lead)
+        plan, options = backends.plan(implementation, inputs), tuple(static.items())
+        result: tuple[Array, Array] = _step(self, plan, options, inputs, state, slots, reset)
         return result
 
     def _check_state(
-        self, op: str, state: ArrayLike | None, x: Array, *, in_pool: bool
+        self, op: str, state: ArrayLike | None, inputs: Sequence[Array], *, in_pool: bool
     ) -> Array | None:
         if state is None:
             return None
-        axes, shape = ", ".join(self.layout.state_axes), self.layout.state_shape(x)
-        return checks.state(op, state, axes, shape, self.lead[1], x.dtype, pooled=in_pool)
+        axes, shape = ", ".join(self.layout.state), self.layout.state_shape(inputs)
+        position, lead = self.layout.lead
+        return checks.state(op, state, axes, shape, lead, inputs[position].dtype, pooled=in_pool)
 
 
-@partial(jax.jit, static_argnames=("op", "plan"))
+@partial(jax.jit, static_argnames=("op", "plan", "options"))
 def _sequence(
     op: Recurrence,
     plan: Plan,
+    options: tuple[tuple[str, Hashable], ...],
     inputs: Sequence[Array],
     state: Array | None,
     mask: Array | None,
     reset: Array | None,
 ) -> tuple[Array, Array]:
-    layout, lead = op.layout, op.lead[0]
-    token = layout.token_axes
+    layout, lead, token = op.layout, op.layout.lead[0], op.layout.token
     operands = [inputs[lead], *inputs, state, mask, reset]
-    placement = common_placement(op.name, f"BT{token}", operands, token[0])
-    inputs = _place(placement, inputs, inputs[lead], "BT", token)
-    x = inputs[lead]
+    placement = common_placement(op.sequences.op, f"BT{token}", operands, token[0])
+    inputs = _place(placement, layout, inputs, "BT")
     if state is not None:
-        state = placement.broadcast(state, f"B{layout.state_axes}", layout.state_shape(x))
+        state = placement.broadcast(state, f"B{layout.state}", layout.state_shape(inputs))
     mask, reset = (placement.put_optional(flags, "BT") for flags in (mask, reset))
     if mask is not None and reset is not None:
         reset &= mask
-    if x.size == 0:
-        return jnp.zeros_like(x), layout.or_empty(state, x, f"T{token}")
-    inputs[lead] = dispatch.warn_on_gpu(op.name, plan, x)
-    run: dict[Implementation, Function] = {
-        "cuda": partial(op.cuda, required=plan.required),
-        "xla": op.xla,
-        "reference": op.reference,
-    }
-    y, state = run[plan.implementation](*inputs, state, mask, reset)
+    if any(x.size == 0 for x in inputs):
+        return jnp.zeros_like(inputs[lead]), _or_empty(state, placement, layout, inputs)
+    y, state = op.sequences.run(plan, *inputs, state, mask, reset, **dict(options))
     return y, state
 
 
-@partial(jax.jit, static_argnames=("op", "plan"))
+@partial(jax.jit, static_argnames=("op", "plan", "options"))
 def _step(
     op: Recurrence,
     plan: Plan,
+    options: tuple[tuple[str, Hashable], ...],
     inputs: Sequence[Array],
     state: Array | None,
     slots: Array | None,
     reset: Array | None,
 ) -> tuple[Array, Array]:
-    name, layout, lead = f"{op.name}_step", op.layout, op.lead[0]
-    token = layout.token_axes
+    backends, layout = op.steps[slots is not None], op.layout
+    lead, token = layout.lead[0], layout.token
     operands = [inputs[lead], *inputs, state, slots, reset]
-    placement = common_placement(name, f"B{token}", operands, token[0])
+    placement = common_placement(backends.op, f"B{token}", operands, token[0])
     row = "B" if slots is None else "_"  # Any row may use any slot, so a pool's rows stay together.
-    inputs = _place(placement, inputs, inputs[lead], row, token)
-    x = inputs[lead]
+    inputs = _place(placement, layout, inputs, row)
     reset = placement.put_optional(reset, row)
-    state = layout.or_empty(state, x, token)
-    fallback: Function
+    state = _or_empty(state, placement, layout, inputs)
     if slots is None:
-        kernel, fallback, pooling = op.cuda_step, op.reference_step, []
-        state = placement.broadcast(state, f"B{layout.state_axes}", layout.state_shape(x))
+        pooling = []
+        state = placement.broadcast(state, f"B{layout.state}", layout.state_shape(inputs))
     else:
-        kernel, fallback = op.cuda_step_pooled, pooled(op.reference_step)
-        state, pooling = placement.put(state, f"P{layout.state_axes}"), [placement.put(slots, row)]
-    if x.size == 0 or state.size == 0:
-        return placement.put(jnp.zeros_like(x), f"B{token}"), state
-    inputs[lead] = dispatch.warn_on_gpu(name, plan, x)
-    # One token has no chunks, so "xla" is the definition.
-    run = partial(kernel, required=plan.required) if plan.implementation == "cuda" else fallback
-    y, state = run(*inputs, state, reset, *pooling)
+        state, pooling = placement.put(state, f"P{layout.state}"), [placement.put(slots, row)]
+    if any(x.size == 0 for x in (*inputs, state)):
+        return placement.put(jnp.zeros_like(inputs[lead]), f"B{token}"), state
+    y, state = backends.run(plan, *inputs, state, reset, *pooling, **dict(options))
     return placement.put(y, f"B{token}"), state
 
 
 def _place(
-    placement: Placement, inputs: Sequence[Array], lead: Array, outer: str, token: str
+    placement: Placement, layout: Layout, inputs: Sequence[Array], outer: str
 ) -> list[Array]:
     """Puts the inputs on one sharding. `outer` names the axes in front of a token's."""
+    lead = inputs[layout.lead[0]]
 
-    def per_row(x: Array) -> Array:
+    def place(x: Array, axes: str) -> Array:
+        if x.ndim > len(axes):
+            return placement.put(x, outer + axes)
         x = x.astype(checks.state_dtype(lead.dtype))
-        return placement.broadcast(x[None], outer[0] + token, (lead.shape[0], *x.shape))
+        return placement.broadcast(x[None], outer[0] + axes, (lead.shape[0], *x.shape))
 
-    return [placement.put(x, outer + token) if x.ndim == lead.ndim else per_row(x) for x in inputs]
+    return list(map(place, inputs, layout.inputs))
+
+
+def _or_empty(
+    state: Array | None, placement: Placement, layout: Layout, inputs: Sequence[Array]
+) -> Array:
+    if state is not None:
+        return state
+    dtype = checks.state_dtype(inputs[layout.lead[0]].dtype)
+    return layout.empty(placement.zeros(f"B{layout.state}", layout.state_shape(inputs), dtype))

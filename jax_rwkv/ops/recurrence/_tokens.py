@@ -24,12 +24,16 @@ def keep(flags: Array | None, x: Array) -> Array:
     return x if flags is None else jnp.where(expand(flags, x), x, 0)
 
 
-def or_empty(state: Array | None, x: Array, axes: str) -> Array:
-    """`state`, or the empty matrix state for activations `x` whose `axes` end in H and N."""
+def or_empty(state: Array | None, x: Array, axes: str, keys: int | None = None) -> Array:
+    """`state`, or the empty [H, K, V] one for values `x` whose `axes` end in H and V.
+
+    K is `keys`, by default V.
+    """
     if state is not None:
         return state
     heads, size = x.shape[-2:]
-    return Placement(jax.typeof(x), axes).zeros("HNN", (heads, size, size), state_dtype(x.dtype))
+    shape = heads, size if keys is None else keys, size
+    return Placement(jax.typeof(x), axes).zeros("HKV", shape, state_dtype(x.dtype))
 
 
 def read(state: Array, query: Array) -> Array:

@@ -70,9 +70,9 @@ def scan_spans(
     """Runs `run_span(state, span) -> (state, y)` over inputs [..., T, H, N].
 
     Padding reaches it as zeros. The backward pass keeps a state per span and recomputes the rest.
-    `y` has the first input's shape and dtype.
+    `y` has the first input's dtype; its heads and their size are the span's choice.
     """
-    *batch, length, heads, size = inputs[0].shape
+    *batch, length, _, _ = inputs[0].shape
     time, dtype = len(batch), inputs[0].dtype
     chunk, chunks = schedule.chunk, schedule.span
     spans = -(-length // (chunk * chunks))
@@ -92,7 +92,7 @@ def scan_spans(
     resets = None if reset is None else split(reset[..., None, None])
     final, y = lax.scan(jax.checkpoint(run_span, prevent_cse=False), state, (inputs, resets))
     y = jnp.moveaxis(y.swapaxes(-2, -3), (0, 1), (time, time + 1))
-    y = y.reshape(*batch, padded, heads, size)[..., :length, :, :].astype(dtype)
+    y = y.reshape(*batch, padded, *y.shape[-2:])[..., :length, :, :].astype(dtype)
     if mask is not None:  # Zero inputs would still spread a NaN within the state.
         final = jnp.where(mask.any(-1)[..., None, None, None], final, state)
     return keep(mask, y), final

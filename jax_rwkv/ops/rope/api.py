@@ -9,10 +9,17 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_rwkv._binding import common_placement, dispatch
+from jax_rwkv._binding import Backend, Backends, common_placement
 from jax_rwkv._binding.dispatch import Implementation, Plan
 from jax_rwkv.ops import checks
 from jax_rwkv.ops.rope import cuda, reference, xla
+
+_ROPE = Backends(
+    "rope",
+    Backend("cuda", cuda.rotate, "cuda", cuda.limit),
+    Backend("xla", xla.rotate),
+    Backend("reference", lambda *operands, **static: [reference.rotate(*operands, **static)]),
+)
 
 
 def rope(
@@ -54,7 +61,7 @@ def rope(
             f"{op}: rotary_dim, which is N by default, must be even and at most N = {size}; "
             f"got {rotary_dim}."
         )
-    plan = dispatch.plan(op, implementation, cuda.limit(x, positions, rotary_dim))
+    plan = _ROPE.plan(implementation, x, positions, rotary_dim)
     y: Array = _rotate(
         x, positions, plan, base=base, rotary_dim=rotary_dim, interleaved=bool(interleaved)
     )
@@ -82,16 +89,9 @@ def _check_positions(positions: ArrayLike, shape: tuple[int, ...]) -> Array:
 
 @partial(jax.jit, static_argnames=("plan", "base", "rotary_dim", "interleaved"))
 def _rotate(x: Array, positions: Array | None, plan: Plan, **static: Any) -> Array:
-    placement = common_placement("rope", "N", [x, positions])
-    x = dispatch.warn_on_gpu("rope", plan, placement.put(x, "N"))
+    x = common_placement("rope", "N", [x, positions]).put(x, "N")
     if x.size == 0:
         return x
     if positions is None:
         positions = jnp.arange(x.shape[1], dtype=jnp.int32)
-    positions = jnp.atleast_2d(positions)[..., None, None]
-    if plan.implementation == "cuda":
-        positions = placement.spread(positions, "X")
-        return cuda.rotate(x, positions, required=plan.required, **static)[0]
-    if plan.implementation == "xla":
-        return xla.rotate(x, positions, **static)[0]
-    return reference.rotate(x, positions, **static)
+    return _ROPE.run(plan, x, jnp.atleast_2d(positions)[..., None, None], **static)[0]

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_rwkv._binding import LinearKernel, custom_call, dispatch
+from jax_rwkv._binding import LinearKernel, common_placement, custom_call, dispatch
 from jax_rwkv.ops.rope import xla
 
 _MAX_ROTARY_DIM = 8192  # As in launch.h.
@@ -42,4 +42,8 @@ def _fallback(x: Array, positions: Array, **static: Any) -> list[Array]:
     return xla.rotate(x, positions[..., :1, :], **static)
 
 
-rotate = LinearKernel("rope", fallback=_fallback, infer=_rotate)
+_kernel = LinearKernel("rope", fallback=_fallback, infer=_rotate)
+
+
+def rotate(x: Array, positions: Array, **static: Any) -> list[Array]:
+    return _kernel(x, common_placement("rope", "N", [x]).spread(positions, "X"), **static)

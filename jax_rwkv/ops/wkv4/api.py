@@ -1,24 +1,30 @@
 """The public WKV-4 functions: documentation and validation."""
 
+from collections.abc import Sequence
+
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_rwkv._binding import dispatch
+from jax_rwkv._binding import Backend, Backends, dispatch
 from jax_rwkv._binding.dispatch import Implementation
 from jax_rwkv.ops import checks
-from jax_rwkv.ops.recurrence import Layout, Recurrence
+from jax_rwkv.ops.recurrence import Layout, Recurrence, step_backends
 from jax_rwkv.ops.wkv4 import cuda, reference, xla
 
+
+def _limit(inputs: Sequence[Array]) -> str | None:
+    return dispatch.dtype_limit(inputs[1].dtype)
+
+
 _WKV4 = Recurrence(
-    "wkv4",
-    Layout("C", "3C", reference.or_empty, lambda k: dispatch.dtype_limit(k.dtype)),
-    lead=(1, "k"),
-    reference=reference.sequence,
-    xla=xla.sequence,
-    cuda=cuda.sequence,
-    reference_step=reference.step,
-    cuda_step=cuda.step,
-    cuda_step_pooled=cuda.step_pooled,
+    Layout(inputs=("C",) * 4, state="3C", lead=(1, "k"), empty=reference.empty_of_zeros),
+    Backends(
+        "wkv4",
+        Backend("cuda", cuda.sequence, "cuda", _limit),
+        Backend("xla", xla.sequence),
+        Backend("reference", reference.sequence),
+    ),
+    step_backends("wkv4", reference.step, (cuda.step, cuda.step_pooled), _limit),
 )
 
 

@@ -76,5 +76,10 @@ def or_empty(state: Array | None, k: Array, axes: str) -> Array:
     """`state`, or the empty state for keys whose `axes` end in C."""
     if state is not None:
         return state
-    zeros = Placement(jax.typeof(k), axes).zeros("C", k.shape[-1:], state_dtype(k.dtype))
-    return jnp.stack([zeros, zeros, zeros + EMPTY_EXPONENT], -2)
+    placement = Placement(jax.typeof(k), axes)
+    return empty_of_zeros(placement.zeros("3C", (3, k.shape[-1]), state_dtype(k.dtype)))
+
+
+def empty_of_zeros(zeros: Array) -> Array:
+    p, q, exponent = jnp.unstack(zeros, axis=-2)
+    return jnp.stack([p, q, exponent + EMPTY_EXPONENT], -2)

@@ -3,24 +3,24 @@
 from jax import Array
 from jax.typing import ArrayLike
 
+from jax_rwkv._binding import Backend, Backends
 from jax_rwkv._binding.dispatch import Implementation
 from jax_rwkv.ops import checks
-from jax_rwkv.ops.recurrence import MATRIX, Recurrence
+from jax_rwkv.ops.recurrence import Layout, Recurrence, head_limit, step_backends
 from jax_rwkv.ops.wkv6 import cuda, reference, xla
 
 
 def _recurrence(op: str) -> Recurrence:
-    sequence, step, step_pooled = cuda.kernels(op)
+    sequence, *steps = cuda.kernels(op)
     return Recurrence(
-        op,
-        MATRIX,
-        lead=(0, "r"),
-        reference=reference.sequence,
-        xla=xla.sequence,
-        cuda=sequence,
-        reference_step=reference.step,
-        cuda_step=step,
-        cuda_step_pooled=step_pooled,
+        Layout(inputs=("HN",) * 5, state="HNN", lead=(0, "r")),
+        Backends(
+            op,
+            Backend("cuda", sequence, "cuda", head_limit),
+            Backend("xla", xla.sequence),
+            Backend("reference", reference.sequence),
+        ),
+        step_backends(op, reference.step, steps, head_limit),
     )
 
 

@@ -3,22 +3,21 @@
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_rwkv._binding import dispatch
+from jax_rwkv._binding import Backend, Backends, dispatch
 from jax_rwkv._binding.dispatch import Implementation
 from jax_rwkv.ops import checks
-from jax_rwkv.ops.recurrence import MATRIX, Recurrence
+from jax_rwkv.ops.recurrence import Layout, Recurrence, head_limit, step_backends
 from jax_rwkv.ops.wkv7 import cuda, reference, xla
 
 _WKV7 = Recurrence(
-    "wkv7",
-    MATRIX,
-    lead=(0, "r"),
-    reference=reference.sequence,
-    xla=xla.sequence,
-    cuda=cuda.sequence,
-    reference_step=reference.step,
-    cuda_step=cuda.step,
-    cuda_step_pooled=cuda.step_pooled,
+    Layout(inputs=("HN",) * 6, state="HNN", lead=(0, "r")),
+    Backends(
+        "wkv7",
+        Backend("cuda", cuda.sequence, "cuda", head_limit),
+        Backend("xla", xla.sequence),
+        Backend("reference", reference.sequence),
+    ),
+    step_backends("wkv7", reference.step, (cuda.step, cuda.step_pooled), head_limit),
 )
 
 
