@@ -33,6 +33,23 @@ def test_each_twin_matches_its_cuda_instruction(architecture, tmp_path):
     np.testing.assert_allclose(twin[1], real[1], rtol=4e-7)
 
 
+def test_a_build_repeats_only_what_a_change_reaches(tmp_path, monkeypatch):
+    monkeypatch.setattr(emulator, "CACHE", tmp_path / "objects")
+    monkeypatch.setattr(emulator, "RUNTIME", [])
+    header, main, other = (tmp_path / name for name in ("a header.h", "main.cc", "other.cc"))
+    main.write_text('#include "a header.h"\nint base();\nint main() { return base() + kMore; }')
+    other.write_text("int base() { return 10; }")
+
+    def status_with(more):
+        header.write_text(f"constexpr int kMore = {more};")
+        status = subprocess.run([emulator.build([main, other])]).returncode
+        return status, {(path, path.stat().st_mtime_ns) for path in emulator.CACHE.glob("*.o")}
+
+    (first, before), (second, after) = status_with(1), status_with(2)
+    assert (first, second) == (11, 12)
+    assert len(before & after) == 1
+
+
 def test_no_access_strays_under_address_sanitizer():
     if jax.default_backend() != "cpu":
         pytest.skip("compute-sanitizer does this on a GPU")

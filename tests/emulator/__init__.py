@@ -6,6 +6,7 @@ import functools
 import hashlib
 import itertools
 import os
+import shlex
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,8 +14,9 @@ from pathlib import Path
 import jax
 
 HERE = Path(__file__).parent
-FFI = HERE.parents[1] / "ffi"
-CACHE = HERE.parents[1] / "build" / "emulator"
+ROOT = HERE.parents[1]
+FFI = ROOT / "ffi"
+CACHE = ROOT / "build" / "emulator"
 RUNTIME = [HERE / "runtime.cc", HERE / "instructions.cc"]
 
 # The twins come first on the include path, which is all that swaps them in.
@@ -30,37 +32,53 @@ def _flags_for(source):
     if source in RUNTIME:
         return ["-O3"]
     if source.parent.name == "handlers":
-        return ["-O1", "-isystem", jax.ffi.include_dir(), "-include", "no_stream.h"]
+        return ["-O0", "-isystem", jax.ffi.include_dir(), "-include", "no_stream.h"]
     return ["-O1"]
 
 
-def _run_compiler(*arguments):
-    subprocess.run(["g++", *map(str, arguments)], check=True)
+def _path_for(*recipe):
+    """A file for each way to make one. A new twin would hide a header that the last build read."""
+    twins = sorted((HERE / "include").rglob("*"))
+    return CACHE / hashlib.sha256(repr((recipe, twins)).encode()).hexdigest()[:16]
+
+
+def _is_current(product, inputs):
+    try:
+        return product.stat().st_mtime_ns >= max(path.stat().st_mtime_ns for path in inputs)
+    except FileNotFoundError:
+        return False
+
+
+def _make(product, *arguments):
+    unfinished = product.with_suffix(".unfinished")
+    unfinished.touch()
+    start = unfinished.stat().st_mtime_ns  # An edit during the compilation must outdate it.
+    subprocess.run(["g++", *map(str, arguments), "-o", unfinished], check=True, cwd=ROOT)
+    os.utime(unfinished, ns=(start, start))
+    unfinished.rename(product)
+
+
+def _compile(source, flags):
+    arguments = [*FLAGS, *flags, *_flags_for(source), "-x", "c++", "-c", source]
+    product = _path_for(arguments, jax.__version__).with_suffix(".o")
+    rule = product.with_suffix(".d")  # "object: source headers...", as for make.
+    inputs = shlex.split(rule.read_text().replace("\\\n", " "))[1:] if rule.exists() else []
+    if not (inputs and _is_current(product, [ROOT / path for path in inputs])):
+        product.unlink(missing_ok=True)
+        _make(product, *arguments, "-MMD", "-MT", "object", "-MF", rule)
+    return product
 
 
 def build(sources, *flags):
-    """Compiles and links `sources` with the runtime, unless that has been done; gives the file."""
-    sources = [*sources, *RUNTIME]
-    headers = sorted(p for root in (FFI, HERE) for p in root.rglob("*.*h") if p.is_file())
-    digest = hashlib.sha256(repr((FLAGS, flags, jax.__version__)).encode())
-    for path in [*sources, *headers]:
-        digest.update(path.read_bytes())
-    folder = CACHE / digest.hexdigest()[:16]
-    folder.mkdir(parents=True, exist_ok=True)
-    product = folder / "product"
-
-    def compile_one(index, source):
-        output = folder / f"{index}.o"
-        _run_compiler(*FLAGS, *flags, *_flags_for(source), "-x", "c++", "-c", source, "-o", output)
-        return output
-
-    with (folder / "lock").open("w") as lock:  # Test workers start together.
+    """Links `sources` with the runtime, compiling those whose files changed; gives the result."""
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with _path_for(flags).with_suffix(".lock").open("w") as lock:  # Test workers start together.
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not product.exists():
-            with ThreadPoolExecutor(os.cpu_count()) as pool:
-                objects = list(pool.map(compile_one, itertools.count(), sources))
-            _run_compiler(*flags, *objects, "-o", folder / "unfinished")
-            (folder / "unfinished").rename(product)
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            objects = list(pool.map(_compile, [*sources, *RUNTIME], itertools.repeat(flags)))
+        product = _path_for(flags, objects)
+        if not _is_current(product, objects):
+            _make(product, *flags, *objects)
     return product
 
 
