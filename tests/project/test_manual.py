@@ -13,8 +13,8 @@ import numpy as np
 import oracles
 import pytest
 from commands.test_commands import save_constant_model
+from interface import signature
 from ops.harness import assert_close, widen
-from test_public_api import signature
 
 import jax_rwkv
 from jax_rwkv import cli
