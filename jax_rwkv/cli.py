@@ -3,11 +3,12 @@
 import argparse
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
 
 import jax
 
-from jax_rwkv._commands import convert, generate, info, train
+from jax_rwkv._commands import common, convert, generate, info, train
 from jax_rwkv._extras import require_nn
 
 COMMANDS = {"train": train, "generate": generate, "convert": convert, "info": info}
@@ -33,7 +34,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if args.command != "info":
             require_nn()
-        return int(args.run(args))
+        with warnings.catch_warnings():  # The library's are shown without their source lines.
+            warnings.showwarning = lambda message, *_, **__: common.warn(str(message))
+            return int(args.run(args))
     except (OSError, ValueError, FloatingPointError, ModuleNotFoundError) as error:
         print(f"jax-rwkv {args.command}: error: {error}", file=sys.stderr)
         return 1

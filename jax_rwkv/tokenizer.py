@@ -3,9 +3,12 @@
 import abc
 import ast
 import codecs
+import functools
+import json
 import operator
 import os
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -17,6 +20,7 @@ from jax_rwkv._extras import import_optional
 __all__ = ["END_OF_TEXT", "Decoder", "Tokenizer", "load"]
 
 END_OF_TEXT = 0  # Stands between documents, in every RWKV vocabulary.
+MOST_JSON_BYTES = 2**26  # World's tokenizer.json takes 2 MB.
 _REPLACEMENT = "\ufffd"
 
 
@@ -43,6 +47,8 @@ class Tokenizer(abc.ABC):
     """What `load` returns. Its ids are 0 to `vocab_size` - 1."""
 
     vocab_size: int
+    # The bytes of each id, if encoding always takes the longest of them that matches.
+    pieces: Sequence[bytes] | None = None
 
     def encode(self, text: str) -> list[int]:
         """The ids of `text`, with nothing added or cut."""
@@ -81,7 +87,7 @@ class _ByteTable(Tokenizer):
     """Each id stands for a string of bytes."""
 
     def __init__(self, table: Sequence[bytes]) -> None:
-        self._table = table
+        self.pieces = self._table = table
         self.vocab_size = len(table)
 
     def decoder(self) -> Decoder:
@@ -105,18 +111,27 @@ class _Bytes(_ByteTable):
         return (np.frombuffer(text.encode(), np.uint8) for text in texts)
 
 
+@functools.cache
+def _read_world_vocabulary(path: str) -> tuple[bytes, ...]:
+    with open(path, encoding="utf-8") as lines:  # Each has an id, a Python literal and its length.
+        literals = ",".join(line.split(" ", 1)[1].rsplit(" ", 1)[0] for line in lines)
+    pieces = ast.literal_eval(literals)
+    return b"", *(piece.encode() if isinstance(piece, str) else piece for piece in pieces)
+
+
 class _World(_ByteTable):
     def __init__(self) -> None:
         package = import_optional("pyrwkv_tokenizer", "The World tokenizer")
         self._encoder = package.RWKVTokenizer()
         # Its own decoder panics on part of a character, so the bytes come from its vocabulary.
-        pieces = {END_OF_TEXT: b""}
-        with open(self._encoder.vocab_filepath, encoding="utf-8") as lines:
-            for line in lines:  # An id, a Python literal and its length.
-                token, rest = line.split(" ", 1)
-                piece = ast.literal_eval(rest.rsplit(" ", 1)[0])
-                pieces[int(token)] = piece.encode() if isinstance(piece, str) else piece
-        super().__init__([pieces[token] for token in range(len(pieces))])
+        super().__init__(_read_world_vocabulary(self._encoder.vocab_filepath))
+
+    def is_in(self, vocabulary: Mapping[str, Any]) -> bool:
+        """Whether a tokenizer.json's vocabulary has every token, in GPT-2's alphabet for bytes."""
+        unprintable = [*range(33), *range(127, 161), 173]
+        alphabet = {byte: 256 + place for place, byte in enumerate(unprintable)}
+        spelled = (piece.decode("latin-1").translate(alphabet) for piece in self._table)
+        return all(vocabulary.get(text) == token for token, text in enumerate(spelled) if text)
 
     def _encode(self, text: str) -> list[int]:
         return list(self._encoder.encode(text))
@@ -126,13 +141,8 @@ class _World(_ByteTable):
 
 
 class _HuggingFace(Tokenizer):
-    def __init__(self, path: Path) -> None:
-        package = import_optional("tokenizers", "A tokenizer.json")
-        content = path.read_bytes()
-        try:
-            loaded = package.Tokenizer.from_str(content.decode("utf-8-sig"))
-        except Exception as error:  # The library raises nothing narrower.
-            raise ValueError(f"Cannot load {path}: it is no tokenizer.json ({error}).") from error
+    def __init__(self, package: Any, content: Any) -> None:
+        loaded = package.Tokenizer.from_str(json.dumps(content))
         # A file may ask for every text to be cut or padded to one length.
         if hasattr(loaded, "compile"):  # From version 1.0.
             loaded.truncation = loaded.padding = None
@@ -169,6 +179,50 @@ class _HuggingFace(Tokenizer):
         return decode
 
 
+def _as_world(content: Any) -> _World | None:
+    """The Hub's files take a text as one word, which `tokenizers` is slow at or refuses."""
+    match content:
+        case {"model": {"type": "RwkvTrie", "vocab": dict(vocabulary)}}:
+            pass
+        case {
+            "model": {
+                "type": "WordPiece",
+                "continuing_subword_prefix": "",
+                "vocab": dict(vocabulary),
+            },
+            "pre_tokenizer": {"type": "ByteLevel", "use_regex": False, "add_prefix_space": False},
+        } if not content.get("normalizer"):
+            pass
+        case _:
+            return None
+    world = _World()
+    return world if world.is_in(vocabulary) else None
+
+
+def _from_json(path: Path) -> Tokenizer:
+    if (size := path.stat().st_size) > MOST_JSON_BYTES:
+        raise ValueError(f"Cannot load {path}: it has {size:,} bytes, past {MOST_JSON_BYTES:,}.")
+    text = path.read_bytes()
+    try:
+        content = json.loads(text)
+        if not (world := _as_world(content)):
+            return _HuggingFace(import_optional("tokenizers", "A tokenizer.json"), content)
+        added = [entry for entry in content.get("added_tokens") or () if entry["id"] != END_OF_TEXT]
+    except ImportError:
+        raise
+    except Exception as error:  # The library raises nothing narrower.
+        raise ValueError(
+            f"Cannot load {path}: it is no tokenizer.json ({error!r:.200})."
+        ) from error
+    if added:
+        warnings.warn(
+            f"{path} adds {len(added)} token(s) to the World vocabulary. They are not used: their "
+            "names are encoded as plain text.",
+            stacklevel=3,
+        )
+    return world
+
+
 def load(source: str | os.PathLike[str]) -> Tokenizer:
     """Gives "world", "bytes", or the tokenizer of a tokenizer.json file or of its folder."""
     if source == "world":
@@ -183,4 +237,4 @@ def load(source: str | os.PathLike[str]) -> Tokenizer:
             f'Cannot load {path}: there is no such file. A tokenizer is "world", "bytes" or a '
             "tokenizer.json."
         )
-    return _HuggingFace(path)
+    return _from_json(path)

@@ -5,6 +5,7 @@ import json
 import sys
 
 import pytest
+from checkpoint.helpers import hub_tokenizer_json
 
 from jax_rwkv import tokenizer
 
@@ -102,3 +103,35 @@ def test_bad_sources(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyrwkv_tokenizer", None)
     with pytest.raises(ModuleNotFoundError, match=r"needs pyrwkv_tokenizer\. Install the extra"):
         tokenizer.load("world")
+
+
+@pytest.mark.parametrize("kind", ["WordPiece", "RwkvTrie"])
+def test_the_hubs_tokenizer_json_is_world(reference_dir, tmp_path, monkeypatch, kind):
+    monkeypatch.setitem(sys.modules, "tokenizers", None)  # So its version cannot matter.
+    text = hub_tokenizer_json().replace('"type": "WordPiece"', f'"type": "{kind}"')
+    (tmp_path / "tokenizer.json").write_text(text, "utf-8-sig")
+    loaded = tokenizer.load(tmp_path)
+    for case in json.loads((reference_dir / "tokenizer.json").read_text("utf-8"))["cases"]:
+        assert loaded.encode(case["text"]) == case["ids"]
+    assert loaded.encode(" the" * 250_000) == [22590] * 250_000
+    assert loaded.vocab_size == 65530
+
+
+def test_only_worlds_own_vocabulary_is_taken_for_it(tmp_path, monkeypatch):
+    content = json.loads(hub_tokenizer_json())
+    content["added_tokens"].append({"id": 65530, "content": "<|im_start|>"})
+    (tmp_path / "tokenizer.json").write_text(json.dumps(content))
+    with pytest.warns(UserWarning, match="adds 1 token.* encoded as plain text"):
+        tokenizer.load(tmp_path)
+    content["model"]["vocab"]["another"] = 65531
+    (tmp_path / "tokenizer.json").write_text(json.dumps(content))
+    monkeypatch.setitem(sys.modules, "tokenizers", None)
+    with pytest.raises(ModuleNotFoundError, match="needs tokenizers"):
+        tokenizer.load(tmp_path)
+
+
+@pytest.mark.parametrize("text", ["[" * 10**5, "[]", '{"model": {"type": "RwkvTrie"}}'], ids=len)
+def test_damaged_json_is_named(tmp_path, text):
+    (tmp_path / "tokenizer.json").write_text(text)
+    with pytest.raises(ValueError, match=r"tokenizer\.json: it is no tokenizer\.json"):
+        tokenizer.load(tmp_path)

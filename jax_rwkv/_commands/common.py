@@ -2,16 +2,20 @@
 
 import argparse
 import contextlib
+import math
+import os
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 
-from jax_rwkv import tokenizer
+from jax_rwkv.tokenizer import Tokenizer
 
-TOKENIZER_OF_VOCAB_SIZE = {256: "bytes", 65536: "world"}
+if TYPE_CHECKING:
+    from jax_rwkv.models import RWKV
 
 
 def number(kind: type, accept: Callable[[Any], bool], wanted: str) -> dict[str, Any]:
@@ -34,6 +38,7 @@ COUNT = number(int, lambda n: n > 0, "a positive integer")
 SEED = number(int, lambda n: 0 <= n < 2**32, "in 0..2^32-1")
 PATH = {"type": lambda text: Path(_name(text)).expanduser(), "metavar": "PATH"}
 SOURCE = {"type": _name, "metavar": "SOURCE"}
+NAME = {"type": _name, "metavar": "NAME"}
 SWITCH = {"action": "store_true"}
 SOURCE_HELP = "a checkpoint file, a folder or a Hugging Face id"
 
@@ -47,8 +52,17 @@ def flag_adder(parser: argparse.ArgumentParser) -> Callable[..., None]:
     return add
 
 
-def add_model_flags(add: Callable[..., None], dtypes: list[str]) -> None:
+def add_source_flags(add: Callable[..., None]) -> None:
+    alpha = number(float, lambda x: 0 < x < math.inf, "positive")
+    add("--revision", "a branch, tag or commit of the model on Hugging Face", NAME)
+    add("--adapter", "a tuned state or a LoRA to apply; may be repeated", SOURCE, action="append")
+    add("--lora-alpha", "scales a LoRA by this over its rank (default: as recorded)", alpha)
     add("--tokenizer", "world, bytes or a tokenizer.json (default: the model's)", SOURCE)
+
+
+def add_model_flags(add: Callable[..., None], dtypes: list[str]) -> None:
+    """What `load_model` reads, but for --model."""
+    add_source_flags(add)
     add("--quantize", "hold the large matrices in 8 bits", SWITCH)
     add("--dtype", "to compute in (default: bfloat16, but float32 on a CPU)", {"choices": dtypes})
     add(
@@ -62,50 +76,46 @@ def compute_dtype(args: argparse.Namespace) -> str:
     return args.dtype or ("float32" if jax.default_backend() == "cpu" else "bfloat16")
 
 
-def choose_tokenizer(named: str | None, source: str, vocab_size: int) -> tokenizer.Tokenizer:
-    from jax_rwkv.checkpoint import locate
+def load_model(
+    args: argparse.Namespace, source: str | None = None, **overrides: Any
+) -> tuple["RWKV", Tokenizer]:
+    """The model at `source`, by default --model. `overrides` go to `checkpoint.load`."""
+    from jax_rwkv import checkpoint
 
-    name = (
-        named
-        or locate(source).companion("tokenizer.json")
-        or TOKENIZER_OF_VOCAB_SIZE.get(vocab_size)
-    )
-    if name is None:
-        raise ValueError(
-            f"{source} has a vocabulary of {vocab_size:,} tokens, which is neither the bytes nor "
-            "the World one. Pass its tokenizer.json as --tokenizer."
-        )
-    chosen = tokenizer.load(name)
-    if chosen.vocab_size > vocab_size:
-        raise ValueError(
-            f"The tokenizer {name} has {chosen.vocab_size:,} tokens, but the model only "
-            f"{vocab_size:,}. Pass the model's own as --tokenizer."
-        )
-    return chosen
+    located = checkpoint.locate(source or args.model, args.revision)
+    tokenizer = checkpoint.load_tokenizer(located, tokenizer=args.tokenizer)
+    flags = "quantize", "implementation", "adapter", "lora_alpha"
+    options: dict[str, Any] = {name: getattr(args, name) for name in flags}
+    options["dtype"] = compute_dtype(args)
+    return checkpoint.load(located, **options | overrides), tokenizer
 
 
 def check_out(out: Path, overwrite: bool) -> None:
-    from jax_rwkv.checkpoint import check_destination, free_name
+    from jax_rwkv.checkpoint import check_destination
 
     check_destination(out)
-    if not overwrite and free_name(out) != out:
+    check_free(out, overwrite)
+
+
+def check_free(out: Path, overwrite: bool) -> None:
+    if not overwrite and os.path.lexists(out):
         raise FileExistsError(f"{out} exists. Choose another --out, or pass --overwrite.")
 
 
 def warn(message: str) -> None:
-    print(f"warning: {message}", file=sys.stderr, flush=True)
+    print(f"warning: {_printable(message)}", file=sys.stderr, flush=True)
 
 
 def report(label: str, text: str) -> None:
-    print(f"{label + ':':<16}{text}", flush=True)
+    show(f"{label + ':':<16}{text}\n")
 
 
 def show(text: str) -> None:
-    """Prints what a model wrote, which may hold any character, terminal escapes included."""
-    safe = "".join("\ufffd" if _is_control(character) else character for character in text)
+    """Prints what a model or a user wrote, which may hold any character."""
     encoding = sys.stdout.encoding or "utf-8"
-    print(safe.encode(encoding, errors="replace").decode(encoding), end="", flush=True)
+    print(_printable(text).encode(encoding, errors="replace").decode(encoding), end="", flush=True)
 
 
-def _is_control(character: str) -> bool:
-    return character not in "\n\t" and (character < " " or "\x7f" <= character <= "\x9f")
+def _printable(text: str) -> str:
+    """Without the control characters, by which text could drive a terminal."""
+    return re.sub(r"[\0-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)

@@ -30,7 +30,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from jax_rwkv.checkpoint import load
     from jax_rwkv.generation import Sampling, Session
 
     sampling = Sampling(
@@ -41,10 +40,8 @@ def run(args: argparse.Namespace) -> int:
         frequency_penalty=args.frequency_penalty,
         stop_tokens=[END_OF_TEXT, *(args.stop_token or [])],
     )
-    dtype = common.compute_dtype(args)
-    model = load(args.model, dtype, args.quantize, implementation=args.implementation)
+    model, tokenizer = common.load_model(args)
     vocab_size = model.config.vocab_size
-    tokenizer = common.choose_tokenizer(args.tokenizer, args.model, vocab_size)
     # Vocabularies are padded to a round size with ids that stand for nothing.
     sampling = dataclasses.replace(sampling, banned_tokens=range(tokenizer.vocab_size, vocab_size))
     prompts = [tokenizer.encode(text) or [END_OF_TEXT] for text in args.prompt]

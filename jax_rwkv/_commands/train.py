@@ -103,16 +103,12 @@ def _read_corpus(args: argparse.Namespace) -> "Corpus":
 def _make_model(args: argparse.Namespace) -> tuple["RWKV", Tokenizer]:
     from flax import nnx
 
-    from jax_rwkv.checkpoint import load
     from jax_rwkv.models import RWKV, Config
 
     dtype, implementation = common.compute_dtype(args), args.implementation
     if args.source:
         stored = "float32" if args.tune == "full" else dtype
-        model = load(
-            args.source, dtype, args.quantize, param_dtype=stored, implementation=implementation
-        )
-        return model, common.choose_tokenizer(args.tokenizer, args.source, model.config.vocab_size)
+        return common.load_model(args, args.source, param_dtype=stored)
     layers, width, head_size = (DEFAULT_SIZES | _given_sizes(args)).values()
     if width % head_size:
         raise ValueError(f"--width {width} must be a multiple of --head-size, {head_size}.")

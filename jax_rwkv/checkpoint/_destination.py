@@ -6,7 +6,9 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from jax_rwkv.checkpoint._api import save
+import jax
+
+from jax_rwkv.checkpoint import _saving
 from jax_rwkv.models import RWKV
 
 
@@ -16,15 +18,26 @@ def free_name(path: Path) -> Path:
     return next(name for name in itertools.chain([path], numbered) if not os.path.lexists(name))
 
 
-def save_somewhere(model: RWKV, path: Path, overwrite: bool, warn: Callable[[str], None]) -> Path:
-    """Saves at `path`, or elsewhere with a warning if that cannot be done. Returns the place."""
-    target = path if overwrite else free_name(path)
+def save_somewhere(
+    model: RWKV,
+    path: Path,
+    overwrite: bool,
+    warn: Callable[[str], None],
+    save: Callable[[RWKV, Path], None] = _saving.save,
+) -> Path:
+    """Saves at `path`, or elsewhere with a warning if that cannot be done.
+
+    Every process calls it. Process 0 writes, and its result is the place.
+    """
+    is_writer = jax.process_index() == 0
+    target = free_name(path) if is_writer and not overwrite else path
     if target != path:
         warn(f"{path} appeared during training, and is left as it is.")
     try:
         save(model, target)
     except OSError as error:
-        warn(f"{error} Trying the temporary folder.")
-        target = Path(tempfile.mkdtemp(prefix="jax-rwkv-"), path.name)
+        if is_writer:
+            warn(f"{error} Trying the temporary folder.")
+            target = Path(tempfile.mkdtemp(prefix="jax-rwkv-"), path.name)
         save(model, target)
     return target

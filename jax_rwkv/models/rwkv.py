@@ -212,7 +212,7 @@ class RWKV(nnx.Module):
     def _block_call(self) -> Callable[..., Any]:
         if self.remat:
             return _advance_with_remat
-        return _advance_gathering_twice if sharding.is_gathered_for_use(self.ln0) else _advance
+        return _advance_gathering_twice if sharding.is_gathered_for_use(self.ln_out) else _advance
 
     def _loop_blocks(self, x: jax.Array, state: State, flags: Flags) -> tuple[jax.Array, State]:
         advance = self._block_call()

@@ -7,7 +7,11 @@ require_nn()
 from jax_rwkv.nn import rwkv4, rwkv5, rwkv6, rwkv7
 from jax_rwkv.nn._hyper_connection import HyperConnection, merge_streams, widen_streams
 from jax_rwkv.nn._layers import Block as Block, LogicalAxes as LogicalAxes, TunedState as TunedState
-from jax_rwkv.nn._linear import LoRALinear as LoRALinear, QuantizedLinear as QuantizedLinear
+from jax_rwkv.nn._linear import (
+    LoRALinear as LoRALinear,
+    QuantizedLinear as QuantizedLinear,
+    checked_alpha as checked_alpha,
+)
 from jax_rwkv.nn._numerics import (
     LayerNorm as LayerNorm,
     Numerics as Numerics,

@@ -38,7 +38,8 @@ class QuantizedLinear(nnx.Module):
         )
 
     def matrix(self) -> QuantizedMatrix:
-        return QuantizedMatrix(*(x[...] for x in (self.values, self.mx, self.rx, self.my, self.ry)))
+        parts = self.values, self.mx, self.rx, self.my, self.ry
+        return QuantizedMatrix(*(part.get_value() for part in parts))
 
     def dense(self) -> jax.Array:
         """The float32 [in, out] matrix that the layer multiplies by."""

@@ -116,7 +116,7 @@ def tune(train, reference_dir, monkeypatch):
             "--tune lora --lora-rank 4 --implementation reference",
             r"(receptance|key|value|output|gate)\.weight",
         ),
-        ("random-v7", 1, "--tune state --implementation reference", "tuned_state"),
+        ("random-v7", 1, "--tune state --implementation reference", "time_state"),
     ],
 )
 def test_each_kind_of_tuning_lowers_the_held_out_loss(tune, name, layers, flags, changed):

@@ -194,7 +194,7 @@ def test_lora_is_merged_on_save(reference_dir, tmp_path, quantize):
     [
         ("random-v4", "tuned_state", lambda x: np.stack([x[0], np.ones_like(x[0]), x[1]])),
         ("tiny-v6", "time_state", lambda x: x.transpose(0, 2, 1)),
-        ("random-v7", "tuned_state", lambda x: x),
+        ("random-v7", "time_state", lambda x: x.mT),
     ],
 )
 def test_a_tuned_state_is_saved_exactly_and_starts_each_row(
