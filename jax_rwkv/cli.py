@@ -8,10 +8,16 @@ from collections.abc import Sequence
 
 import jax
 
-from jax_rwkv._commands import common, convert, generate, info, train
+from jax_rwkv._commands import common, convert, generate, info, prepare, train
 from jax_rwkv._extras import require_nn
 
-COMMANDS = {"train": train, "generate": generate, "convert": convert, "info": info}
+COMMANDS = {
+    "train": train,
+    "prepare": prepare,
+    "generate": generate,
+    "convert": convert,
+    "info": info,
+}
 
 
 def _parser() -> argparse.ArgumentParser:
