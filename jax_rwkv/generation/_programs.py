@@ -1,87 +1,205 @@
-"""The two compiled programs of generation. Both update a session's memory in place.
+"""The compiled programs of generation. They update what they are given in place.
 
-They take the model as its structure and its leaves: flattening it for each token is too slow.
+With `slots`, their arrays are pools of which row i uses `slots[i]`; with None, each row has its
+own. Drawing and reading are two programs: the host gets a token while the model is still reading
+it, and has that long to queue the next step. Nor does a new kind of sampling compile the model.
 """
 
-import functools
-from typing import Any, NamedTuple
+import inspect
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 
-from jax_rwkv.generation._sampling import Method, Rules, draw
-from jax_rwkv.models import State
+from jax_rwkv.generation import _draw
+from jax_rwkv.generation._model import Structure
+from jax_rwkv.generation._sampling import Method, Rules
+from jax_rwkv.models import Network
+from jax_rwkv.ops.recurrence import PoolRows
 
 LONGEST_BURST = 64
+MOST_ALTERNATIVES = 20
 FINISHED = -1  # In place of a token: the row has stopped.
 NOT_FINITE = -2  # In place of a token: the row's logits held NaN or infinity.
 
+Tree = TypeVar("Tree")
+
 
 class Memory(NamedTuple):
-    """What a session keeps between calls."""
+    """What the model knows of each text."""
 
-    state: State
-    logits: jax.Array  # [B, V], for the next token.
-    keys: jax.Array  # [B]: a row's draws do not depend on the other rows.
+    state: Any
+    logits: jax.Array  # float32 [B, V], for the next token.
 
 
 class Progress(NamedTuple):
-    """What one call has generated."""
+    """How each row draws, and what it has drawn."""
 
+    keys: jax.Array  # The data of a key per row, so that no row's draws depend on another's.
     counts: jax.Array  # float32 [B, V]
     running: jax.Array  # bool [B]
+    rules: Rules  # Each with a first axis B.
 
 
-@functools.partial(jax.jit, static_argnames="structure", donate_argnames="memory")
-def prefill(
-    structure: Any, leaves: list[Any], memory: Memory, tokens: jax.Array, lengths: jax.Array
+class Drawn(NamedTuple):
+    tokens: jax.Array  # int32 [B], or FINISHED or NOT_FINITE.
+    log_probabilities: jax.Array
+    # Arguments for `read`, ready made, since any operation between programs is a dispatch.
+    ids: jax.Array  # [B, 1]
+    lengths: jax.Array  # 1 where there is a token.
+    lengths_without_stops: jax.Array
+
+
+def _rows(pools: Tree, slots: jax.Array | None) -> Tree:
+    return pools if slots is None else jax.tree.map(PoolRows(slots).read, pools)
+
+
+def _with_rows(pools: Tree, slots: jax.Array | None, rows: Tree) -> Tree:
+    return rows if slots is None else jax.tree.map(PoolRows(slots).write, pools, rows)
+
+
+def row_keys(seed: Any, rows: jax.Array) -> jax.Array:
+    return jax.random.key_data(jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(seed), rows))
+
+
+def begin(keys: jax.Array, rules: Rules) -> Progress:
+    """Rows that have drawn nothing yet, all with the same rules."""
+    rules = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(keys), *x.shape)), rules)
+    counts = jnp.zeros(rules.banned.shape, jnp.float32)
+    return Progress(keys, counts, jnp.ones(len(keys), bool), rules)
+
+
+def _features(
+    model: Network, tokens: jax.Array, state: Any, mask: jax.Array, slots: jax.Array | None
+) -> tuple[jax.Array, Any]:
+    if slots is not None and "slots" in inspect.signature(model.features).parameters:
+        return model.features(tokens, state, mask, slots=slots)  # type: ignore[call-arg]
+    x, rows = model.features(tokens, _rows(state, slots), mask)
+    return x, _with_rows(state, slots, rows)
+
+
+def advance(
+    model: Network,
+    memory: Memory,
+    tokens: jax.Array,
+    lengths: jax.Array,
+    slots: jax.Array | None = None,
 ) -> Memory:
     """Reads the first `lengths` [B] of `tokens` [B, T]."""
-    model = structure.unflatten(leaves)
-    positions = jnp.arange(tokens.shape[1])[None]
-    features, state = model.features(tokens, memory.state, positions < lengths[:, None])
-    last = jnp.take_along_axis(features, jnp.maximum(lengths - 1, 0)[:, None, None], axis=1)
-    logits = jnp.where(lengths[:, None] > 0, model.head(last)[:, 0], memory.logits)
-    return Memory(state, logits, memory.keys)
+    mask = jnp.arange(tokens.shape[1]) < lengths[:, None]
+    x, state = _features(model, tokens, memory.state, mask, slots)
+    if tokens.shape[1] > 1:
+        x = jnp.take_along_axis(x, jnp.maximum(lengths - 1, 0)[:, None, None], axis=1)
+    logits = model.head(x)[:, 0].astype(jnp.float32)
+    if slots is None:
+        return Memory(state, jnp.where(lengths[:, None] > 0, logits, memory.logits))
+    return Memory(state, _with_rows(memory.logits, jnp.where(lengths > 0, slots, -1), logits))
 
 
-@functools.partial(
-    jax.jit, static_argnames=("structure", "method"), donate_argnames=("memory", "progress")
-)
+def draw(
+    logits: jax.Array, progress: Progress, slots: jax.Array | None, method: Method
+) -> tuple[Progress, Drawn]:
+    """Draws a token for each row that is running."""
+
+    def one_row(logits: jax.Array, row: Progress) -> tuple[tuple[jax.Array, ...], Drawn]:
+        next_key, key = jax.random.split(jax.random.wrap_key_data(row.keys))
+        token = _draw.draw(logits, row.counts, key, method, row.rules)
+        finite = jnp.isfinite(logits).all()
+        drew = row.running & finite
+        running = drew & ~row.rules.stops[token]
+        keys = jnp.where(row.running, jax.random.key_data(next_key), row.keys)
+        return (keys, _draw.count(row.counts, token, row.rules), running), Drawn(
+            jnp.where(drew, token, jnp.where(row.running, NOT_FINITE, FINISHED)),
+            _draw.log_probability(logits, token),
+            token[None],
+            drew.astype(jnp.int32),
+            running.astype(jnp.int32),
+        )
+
+    changed, drawn = jax.vmap(one_row)(*_rows((logits, progress), slots))
+    keys, counts, running = _with_rows(progress[:3], slots, changed)
+    return Progress(keys, counts, running, progress.rules), drawn
+
+
+def read(
+    structure: Structure,
+    leaves: list[Any],
+    memory: Memory,
+    tokens: jax.Array,
+    lengths: jax.Array,
+    slots: jax.Array | None,
+) -> Memory:
+    return advance(structure.model(leaves), memory, tokens, lengths, slots)
+
+
 def decode(
-    structure: Any,
+    structure: Structure,
     leaves: list[Any],
     memory: Memory,
     progress: Progress,
     count: jax.Array,
     method: Method,
-    rules: Rules,
 ) -> tuple[Memory, Progress, jax.Array]:
     """Draws and reads up to `count` tokens a row. Gives them as [LONGEST_BURST, B]."""
-    model = structure.unflatten(leaves)
-    draw_rows = jax.vmap(functools.partial(draw, method=method, rules=rules))
+    model = structure.model(leaves)
     Carry = tuple[jax.Array, Memory, Progress, jax.Array]
 
     def unfinished(carry: Carry) -> jax.Array:
         step, _, progress, _ = carry
         return (step < count) & progress.running.any()
 
-    def advance(carry: Carry) -> Carry:
-        step, (state, logits, keys), (counts, running), drawn = carry
-        next_keys, draw_keys = jax.vmap(jax.random.split, out_axes=1)(keys)
-        tokens = draw_rows(logits, counts, draw_keys)
-        finite = jnp.isfinite(logits).all(-1)
-        drawn = drawn.at[step].set(
-            jnp.where(running, jnp.where(finite, tokens, NOT_FINITE), FINISHED)
-        )
-        next_logits, state = model(tokens[:, None], state, running[:, None])
-        logits = jnp.where(running[:, None], next_logits[:, 0], logits)
-        counts += jax.nn.one_hot(tokens, counts.shape[1], dtype=counts.dtype)
-        memory = Memory(state, logits, jnp.where(running, next_keys, keys))
-        return step + 1, memory, Progress(counts, running & finite & ~rules.stops[tokens]), drawn
+    def one_token(carry: Carry) -> Carry:
+        step, memory, progress, tokens = carry
+        progress, drawn = draw(memory.logits, progress, None, method)
+        memory = advance(model, memory, drawn.ids, drawn.lengths)
+        return step + 1, memory, progress, tokens.at[step].set(drawn.tokens)
 
-    drawn = jnp.full((LONGEST_BURST, len(memory.logits)), FINISHED, jnp.int32)
-    _, memory, progress, drawn = jax.lax.while_loop(
-        unfinished, advance, (jnp.int32(0), memory, progress, drawn)
+    tokens = jnp.full((LONGEST_BURST, len(memory.logits)), FINISHED, jnp.int32)
+    _, memory, progress, tokens = jax.lax.while_loop(
+        unfinished, one_token, (jnp.int32(0), memory, progress, tokens)
     )
-    return memory, progress, drawn
+    return memory, progress, tokens
+
+
+def alternatives(logits: jax.Array, slots: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return jax.vmap(lambda row: _draw.likeliest(row, MOST_ALTERNATIVES))(_rows(logits, slots))
+
+
+def occupy(
+    memory: Memory,
+    progress: Progress,
+    slot: jax.Array,
+    start: Memory,
+    seed_and_row: jax.Array,
+    rules: Rules,
+) -> tuple[Memory, Progress]:
+    """Overwrites all that `slot` [1] held."""
+    fresh = begin(row_keys(seed_and_row[0], seed_and_row[1:]), rules)
+    return _with_rows((memory, progress), slot, (start, fresh))
+
+
+def snapshot(memory: Memory, slot: jax.Array) -> Memory:
+    return _rows(memory, slot)
+
+
+class Programs:
+    """The functions above under `jit`.
+
+    With shardings, for a `Memory` and for all else, results lie as the arguments did. Left to
+    itself XLA may lay them out otherwise, and the next call would compile again.
+    """
+
+    def __init__(self, memory: Any = None, others: Any = None) -> None:
+        def compiled(function: Any, results: Any, static: Any = (), donated: Any = ()) -> Any:
+            return jax.jit(
+                function, static_argnames=static, donate_argnames=donated, out_shardings=results
+            )
+
+        both = "memory", "progress"
+        self.begin = compiled(begin, others)
+        self.read = compiled(read, memory, "structure", "memory")
+        self.draw = compiled(draw, others, "method", "progress")
+        self.decode = compiled(decode, (memory, others, others), ("structure", "method"), both)
+        self.alternatives = compiled(alternatives, others)
+        self.occupy = compiled(occupy, (memory, others), donated=both)
+        self.snapshot = compiled(snapshot, memory)

@@ -1,20 +1,28 @@
 """A batch of texts that a model reads and continues."""
 
-import operator
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_rwkv.generation import _programs
-from jax_rwkv.generation._programs import FINISHED, LONGEST_BURST, NOT_FINITE, Memory, Progress
-from jax_rwkv.generation._sampling import Sampling, prepare
-from jax_rwkv.models import RWKV, BlockState, State, check_state
+from jax_rwkv.generation import _model
+from jax_rwkv.generation._programs import (
+    FINISHED,
+    LONGEST_BURST,
+    NOT_FINITE,
+    Memory,
+    Programs,
+    Progress,
+    row_keys,
+)
+from jax_rwkv.generation._sampling import DEFAULT_SAMPLING, Method, Sampling, prepare
+from jax_rwkv.models import Network
 from jax_rwkv.nn import checked_size
 
 Prompts = Sequence[Sequence[int]]
-DEFAULT_SAMPLING = Sampling()
+PROGRAMS = Programs()
 
 
 class Session:
@@ -30,32 +38,24 @@ class Session:
     """
 
     def __init__(
-        self,
-        model: RWKV,
-        state: Sequence[BlockState] | None = None,
-        *,
-        seed: int = 0,
-        prefill_size: int = 256,
+        self, model: Network, state: Any = None, *, seed: int = 0, prefill_size: int = 256
     ) -> None:
-        if not isinstance(model, RWKV):
-            raise TypeError(f"Session: model must be an RWKV; got {type(model).__name__}.")
-        if not 0 <= operator.index(seed) < 2**32:
-            raise ValueError(f"Session: seed must be in 0..2^32-1; got {seed}.")
-        self._leaves, self._structure = jax.tree.flatten(model)
-        self._vocab_size = model.config.vocab_size
+        self._vocab_size = _model.vocab_size_of("Session", model)
+        self._seed = _model.checked_seed("Session", "seed", seed)
+        self._prefill_size = checked_size("Session", "prefill_size", prefill_size)
+        self._model = _model.flatten(model)
+        self._is_float16 = _model.is_float16(model)
         self._default_start = model.initial_state(1)
         self._start = self._default_start if state is None else state
-        self._seed = seed
-        self._prefill_size = checked_size("Session", "prefill_size", prefill_size)
         self._memory: Memory | None = None
+        self._progress: Progress | None = None
         self._calls = 0
 
     @property
-    def state(self) -> State:
+    def state(self) -> Any:
         """A copy of the state after every token that was read or generated."""
-        current = self._start if self._memory is None else self._memory.state
-        copy: State = jax.tree.map(jnp.copy, tuple(current))
-        return copy
+        state = self._start if self._memory is None else self._memory.state
+        return jax.tree.map(jnp.copy, _model.as_state(state, self._default_start))
 
     def generate(
         self, prompts: Prompts, max_tokens: int, sampling: Sampling = DEFAULT_SAMPLING
@@ -64,10 +64,18 @@ class Session:
 
         A row that stops early ends with its stop token. After the first call, prompts may be empty.
         """
+        method = self._start_call(prompts, max_tokens, sampling)
         rows: list[list[int]] = [[] for _ in prompts]
-        for burst in self._start_call(prompts, max_tokens, sampling, LONGEST_BURST):
+        for done in range(0, max_tokens, LONGEST_BURST):
+            count = np.int32(min(LONGEST_BURST, max_tokens - done))
+            self._memory, self._progress, drawn = PROGRAMS.decode(
+                *self._model, self._memory, self._progress, count, method
+            )
+            burst = self._fetched(drawn)
             for row, tokens in zip(rows, burst.T, strict=True):
                 row += tokens[tokens != FINISHED].tolist()
+            if (burst[-1] == FINISHED).all():
+                break
         return rows
 
     def stream(
@@ -77,78 +85,63 @@ class Session:
 
         Nothing is generated ahead, so the session may go on from wherever the caller leaves off.
         """
-        bursts = self._start_call(prompts, max_tokens, sampling, 1)
-        return ([None if t == FINISHED else int(t) for t in burst[0]] for burst in bursts)
+        method = self._start_call(prompts, max_tokens, sampling)
+        return self._steps(self._calls, max_tokens, method, {FINISHED, *sampling.stop_tokens})
 
-    def _start_call(
-        self, prompts: Prompts, max_tokens: int, sampling: Sampling, burst_size: int
-    ) -> Iterator[np.ndarray]:
-        """Checks everything before the session changes, reads the prompts, and gives the bursts."""
-        if operator.index(max_tokens) < 0:
-            raise ValueError(f"Session: max_tokens must be 0 or more; got {max_tokens}.")
+    def _steps(
+        self, call: int, max_tokens: int, method: Method, ends: set[int]
+    ) -> Iterator[list[int | None]]:
+        for _ in range(max_tokens):
+            if call != self._calls:
+                raise RuntimeError("Session: this stream was ended by a later call.")
+            assert self._memory is not None
+            self._progress, drawn = PROGRAMS.draw(self._memory.logits, self._progress, None, method)
+            drawn.tokens.copy_to_host_async()
+            # The device reads these tokens while the caller has them.
+            self._memory = PROGRAMS.read(*self._model, self._memory, drawn.ids, drawn.lengths, None)
+            tokens = self._fetched(drawn.tokens).tolist()
+            yield [None if token == FINISHED else token for token in tokens]
+            if ends.issuperset(tokens):
+                return
+
+    def _fetched(self, drawn: jax.Array) -> np.ndarray:
+        tokens = np.asarray(drawn)
+        if (rows := np.nonzero(tokens == NOT_FINITE)[-1]).size:
+            problem = _model.not_finite(f"row {rows.min()}", self._is_float16)
+            raise FloatingPointError(f"Session: {problem}")
+        return tokens
+
+    def _start_call(self, prompts: Prompts, max_tokens: int, sampling: Sampling) -> Method:
+        """Checks everything before the session changes, then reads the prompts."""
+        _model.checked_count("Session", "max_tokens", max_tokens)
         method, rules = prepare(sampling, self._vocab_size)
-        self._read(self._checked(prompts))
+        texts = self._checked(prompts)
+        rows, size = len(texts), self._prefill_size
+        if self._progress is None:
+            state = _model.checked_state("Session", self._start, self._default_start, rows)
+            logits = jnp.zeros((rows, self._vocab_size), jnp.float32)
+            self._memory, self._start = Memory(_model.with_batch(state, rows), logits), None
+            keys = row_keys(self._seed, jnp.arange(rows))
+        else:
+            keys = self._progress.keys
+        self._progress = PROGRAMS.begin(keys, rules)
         self._calls += 1
-
-        def bursts(call: int) -> Iterator[np.ndarray]:
-            shape = len(prompts), self._vocab_size
-            progress = Progress(jnp.zeros(shape, jnp.float32), jnp.ones(shape[:1], bool))
-            for done in range(0, max_tokens, burst_size):
-                if call != self._calls:
-                    raise RuntimeError("Session: this stream was ended by a later call.")
-                count = np.int32(min(burst_size, max_tokens - done))
-                self._memory, progress, drawn = _programs.decode(
-                    self._structure, self._leaves, self._memory, progress, count, method, rules
-                )
-                drawn = np.asarray(drawn)[:count]
-                if (broken := (drawn == NOT_FINITE).any(0)).any():
-                    raise FloatingPointError(
-                        f"Session: the logits of row {broken.argmax()} are not finite. If the "
-                        "model computes in float16, it has overflowed: use bfloat16."
-                    )
-                if (drawn == FINISHED).all():
-                    return
-                yield drawn
-
-        return bursts(self._calls)
+        for start in range(0, max(map(len, texts)), size):
+            piece = _model.padded([text[start:] for text in texts], rows, size)
+            self._memory = PROGRAMS.read(*self._model, self._memory, *piece, None)
+        return method
 
     def _checked(self, prompts: Prompts) -> list[np.ndarray]:
-        rows = [np.asarray(list(p) if isinstance(p, bytes) else p) for p in prompts]
-        for index, row in enumerate(rows):
-            name = f"Session: prompts[{index}]"
-            if row.ndim != 1 or (row.size and not np.issubdtype(row.dtype, np.integer)):
-                raise TypeError(
-                    f"{name} must be a list of token ids; got {prompts[index]!r:.40}. "
-                    "For one text, pass [tokenizer.encode(text)]."
-                )
-            if (outside := row[(row < 0) | (row >= self._vocab_size)]).size:
-                raise ValueError(f"{name} must be in 0..{self._vocab_size - 1}; got {outside[0]}.")
-            if not row.size and self._memory is None:
-                raise ValueError(f"{name} is empty. To start a new document, pass [0].")
-        if not rows:
+        hint, goes_on = "For one text, pass [tokenizer.encode(text)].", self._memory is not None
+        texts = [
+            _model.checked_ids(f"Session: prompts[{row}]", ids, self._vocab_size, hint, goes_on)
+            for row, ids in enumerate(prompts)
+        ]
+        if not texts:
             raise ValueError("Session: prompts must hold at least one prompt.")
-        if self._memory is not None and len(rows) != len(self._memory.logits):
+        if self._memory is not None and len(texts) != len(self._memory.logits):
             raise ValueError(
-                f"Session: it has {len(self._memory.logits)} row(s), but got {len(rows)} "
+                f"Session: it has {len(self._memory.logits)} row(s), but got {len(texts)} "
                 "prompt(s). Make a new Session for other texts."
             )
-        return rows
-
-    def _read(self, prompts: list[np.ndarray]) -> None:
-        if self._memory is None:
-            rows = jnp.arange(len(prompts))
-            state = check_state(self._start, self._default_start, rows)
-            self._memory = Memory(
-                jax.tree.map(jnp.copy, state),
-                jnp.zeros((len(rows), self._vocab_size), jnp.float32),
-                jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(self._seed), rows),
-            )
-            self._start = ()
-        size = self._prefill_size
-        for start in range(0, max(map(len, prompts)), size):
-            pieces = [prompt[start : start + size] for prompt in prompts]
-            tokens = np.stack([np.pad(piece, (0, size - len(piece))) for piece in pieces])
-            lengths = np.array(list(map(len, pieces)), np.int32)
-            self._memory = _programs.prefill(
-                self._structure, self._leaves, self._memory, tokens.astype(np.int32), lengths
-            )
+        return texts

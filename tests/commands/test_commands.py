@@ -89,7 +89,7 @@ def test_a_folder_brings_its_tokenizer(run):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--top-p 2", "top_p must be above 0 and at most 1; got 2.0"),
+        ("--top-p 2", "top_p must be in 0..1; got 2.0"),
         ("--tokenizer .", "has 259 tokens, but the model only 256"),
         ("--stop-token 300", r"stop_tokens must be in 0\.\.255"),
         ("--model absent.pth", "there is no such file"),

@@ -1,8 +1,7 @@
-"""Sessions and sampling. The sessions share their shapes, and so their compiled programs."""
+"""Sessions. They share their shapes, and so their compiled programs."""
 
 import dataclasses
 import functools
-import types
 
 import jax
 import jax.numpy as jnp
@@ -11,22 +10,37 @@ import pytest
 from flax import nnx
 
 from jax_rwkv import checkpoint
-from jax_rwkv.generation import Sampling, Session as AnySession, _programs
-from jax_rwkv.generation._sampling import draw, prepare
+from jax_rwkv.generation import Sampling, Session as AnySession
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 GREEDY = Sampling(temperature=0, stop_tokens=())
 RANDOM = Sampling(top_k=50, stop_tokens=())
 Session = functools.partial(AnySession, prefill_size=16)
-
-
-@pytest.fixture(scope="module")
-def case(reference_dir):
-    model = checkpoint.load(reference_dir / "checkpoints" / "random-v4.pth", jnp.float32)
-    expected = np.load(reference_dir / "random-v4.npz")
-    prompt, greedy = expected["tokens"].tolist(), expected["greedy"].tolist()
-    return types.SimpleNamespace(model=model, prompt=prompt, greedy=greedy)
+# What release 7dc93b0 drew.
+RELEASED_DRAWS = [
+    (
+        {},
+        [
+            [165, 202, 78, 90, 41, 106, 84, 123, 156, 123, 123, 216],
+            [104, 99, 170, 200, 213, 237, 133, 15, 188, 95, 209, 47],
+        ],
+    ),
+    (
+        {"temperature": 0.7, "top_p": 0.8, "presence_penalty": 0.5},
+        [
+            [171, 15, 171, 15, 117, 15, 133, 15, 30, 201, 119, 109],
+            [104, 117, 173, 99, 209, 49, 37, 134, 211, 93, 209, 42],
+        ],
+    ),
+    (
+        {"top_k": 20, "top_p": 0.9, "frequency_penalty": 1},
+        [
+            [171, 15, 74, 117, 134, 104, 133, 15, 144, 133, 119, 93],
+            [104, 117, 173, 95, 211, 237, 133, 151, 192, 15, 74, 13],
+        ],
+    ),
+]
 
 
 @pytest.mark.parametrize("name", ["random-v4", "tiny-v5.2", "tiny-v6", "random-v7"])
@@ -49,14 +63,25 @@ def test_a_prompt_gives_the_same_tokens_alone_and_in_a_batch(case):
     assert {len(row) for row in alone} == {70}
 
 
-def test_new_lengths_and_values_compile_nothing(case):
-    Session(case.model).generate([[1], [2]], 1, RANDOM)
-    compiled = _programs.prefill._cache_size(), _programs.decode._cache_size()
-    other = Sampling(temperature=2, top_p=0.3, frequency_penalty=1, stop_tokens=[3, 4])
+def test_new_lengths_and_values_compile_nothing(case, compilations):
+    session = Session(case.model)
+    session.generate([[1], [2]], 1, RANDOM)
+    list(session.stream([[], []], 1, RANDOM))
+    compilations.clear()
+    other = Sampling(temperature=2, top_k=9, top_p=0.3, frequency_penalty=1, stop_tokens=[3, 4])
     session = Session(case.model, seed=9)
     session.generate([[1] * 33, [2] * 5], 99, other)
     list(session.stream([[], [7]], 3, other))
-    assert (_programs.prefill._cache_size(), _programs.decode._cache_size()) == compiled
+    assert compilations == []
+
+
+@pytest.mark.parametrize(("options", "expected"), RELEASED_DRAWS)
+def test_a_seed_gives_the_tokens_of_the_first_release(case, options, expected):
+    sampling = Sampling(stop_tokens=(), **options)
+    session = Session(case.model, seed=2**32 - 1)
+    assert (
+        list(map(list, zip(*session.stream([[1], [2, 3]], 12, sampling), strict=True))) == expected
+    )
 
 
 def test_the_state_is_updated_in_place(case):
@@ -117,33 +142,6 @@ def test_penalties_and_bans_follow_a_float64_loop(case):
     assert counts.max() > 1
 
 
-@pytest.mark.parametrize(
-    ("options", "weights"),
-    [
-        ({}, [1, 8, 2, 5, 4]),
-        ({"temperature": 0.5}, [1, 64, 4, 25, 16]),
-        ({"temperature": 1e-30}, [0, 1, 0, 0, 0]),
-        ({"top_k": 2}, [0, 8, 0, 5, 0]),
-        ({"top_p": 0.7}, [0, 8, 0, 5, 4]),
-        ({"top_p": 1e-60}, [0, 1, 0, 0, 0]),
-        ({"top_k": 3, "top_p": 0.7}, [0, 8, 0, 5, 0]),
-        ({"temperature": 0.5, "top_p": 0.7}, [0, 64, 0, 25, 0]),
-        ({"top_k": 2, "banned_tokens": [1]}, [0, 0, 0, 5, 4]),
-    ],
-)
-def test_tokens_are_drawn_with_the_right_probabilities(options, weights):
-    draws = 20_000
-    method, rules = prepare(Sampling(**options), 5)
-    keys = jax.random.split(jax.random.key(0), draws)
-    tokens = draw_many(np.log([1, 8, 2, 5, 4]), np.zeros(5), keys, method, rules)
-    expected = np.array(weights) / sum(weights)
-    deviation = np.sqrt(expected * (1 - expected) / draws)
-    assert np.all(np.abs(np.bincount(tokens, minlength=5) / draws - expected) <= 4 * deviation)
-
-
-draw_many = jax.jit(jax.vmap(draw, (None, None, 0, None, None)), static_argnums=3)
-
-
 def test_logits_that_are_not_finite_are_reported(case):
     model = nnx.clone(case.model)
     model.emb.embedding[...] = model.emb.embedding[...].at[7].set(jnp.nan)
@@ -175,18 +173,3 @@ def test_a_bad_call_leaves_the_session_as_it_was(case, arguments, kind, message)
 def test_the_first_prompt_must_not_be_empty(case):
     with pytest.raises(ValueError, match=r"prompts\[1\] is empty. To start a new document"):
         Session(case.model).generate([[1], []], 1)
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"temperature": -1},
-        {"top_p": 0},
-        {"top_k": 0},
-        {"presence_penalty": np.nan},
-        {"stop_tokens": "."},
-    ],
-)
-def test_bad_sampling(options):
-    with pytest.raises((ValueError, TypeError), match=f"Sampling: {next(iter(options))} must be"):
-        Sampling(**options)
