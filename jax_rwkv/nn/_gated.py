@@ -42,7 +42,7 @@ class GatedChannelMix(_layers.ChannelMix):
         width, hidden, linear = self.width, plan.sizes["ffn_width"], self.numerics.linear
         self.key = linear(width, hidden, orthogonal(self._key_gain(hidden)), plan.rngs)
         self.receptance = linear(width, width, zeros, plan.rngs)
-        self.value = linear(hidden, width, zeros, plan.rngs)
+        self.value = linear(hidden, width, zeros, plan.rngs, self.numerics.in_range)
 
     def _project(self, xk: jax.Array, xr: jax.Array) -> jax.Array:
         hidden = squared_relu(self.key(xk))
@@ -71,11 +71,13 @@ class GatedTimeMix(_layers.TimeMix):
         self.head_size = plan.sizes["head_size"]
         bonus = plan.rising * (1 - plan.ramp) + 0.1 * zigzag(width)
         self.time_faaaa = numerics.constant(bonus.reshape(-1, self.head_size))
-        self.receptance, self.key, self.value, self.gate = (
-            numerics.linear(width, width, orthogonal(gain), plan.rngs)
-            for gain in (1.0, 0.1, 1.0, 0.1)
+        # The WKV op's result has the dtype of these three, and is of any size until its norm.
+        self.receptance, self.key, self.value = (
+            numerics.linear(width, width, orthogonal(gain), plan.rngs, numerics.in_range)
+            for gain in (1.0, 0.1, 1.0)
         )
-        self.output = numerics.linear(width, width, zeros, plan.rngs)
+        self.gate = numerics.linear(width, width, orthogonal(0.1), plan.rngs)
+        self.output = numerics.linear(width, width, zeros, plan.rngs, numerics.in_range)
         self.ln_x = HeadNorm(width, numerics, plan.head_norm_scale)
 
     def _wkv_from(self, tuned: jax.Array) -> jax.Array:

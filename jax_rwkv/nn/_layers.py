@@ -120,7 +120,8 @@ class Layer(nnx.Module, Generic[StateT]):
           reset: bool [B, T], True to empty the state before that token. Ignored on padding.
         """
         y, after, _ = self._advance(*self._checked(x, state, mask, reset), None)
-        return y, after
+        # Only a block takes in a mix's result while that is wider than `dtype`.
+        return y if isinstance(self, Block) else y.astype(self.numerics.dtype), after
 
     def empty_state(self, batch_size: int) -> StateT:
         """The state before any token, as arrays."""

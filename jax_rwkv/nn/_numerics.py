@@ -85,6 +85,11 @@ class Numerics:
         # By default a GPU multiplies float32 as TF32, and a TPU as bfloat16.
         return jax.lax.Precision.HIGHEST if self.dtype == jnp.float32 else None
 
+    @property
+    def in_range(self) -> DTypeLike | None:
+        """The `out_dtype` of a product that may pass 65,504, which is float16's largest value."""
+        return jnp.float32 if self.dtype == jnp.float16 else None
+
     def matmul(self, x: jax.Array, matrix: nnx.Param[jax.Array]) -> jax.Array:
         weights = matrix[...].astype(self.dtype)
         return jnp.matmul(x.astype(self.dtype), weights, precision=self.precision)

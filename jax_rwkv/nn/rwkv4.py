@@ -35,10 +35,11 @@ class TimeMix(_layers.TimeMix):
         )
         self.time_decay = numerics.constant(-5 + 8 * _gated.decay_curve(plan))
         self.time_first = numerics.constant(np.log(0.3) + 0.5 * _gated.zigzag(width))
-        self.receptance, self.key, self.value, self.output = (
+        self.receptance, self.key, self.value = (
             numerics.linear(width, width, initialise, plan.rngs)
-            for initialise in (zeros, zeros, orthogonal(1.0), zeros)
+            for initialise in (zeros, zeros, orthogonal(1.0))
         )
+        self.output = numerics.linear(width, width, zeros, plan.rngs, numerics.in_range)
 
     def _empty_wkv(self, batch_size: int) -> jax.Array:
         return jnp.broadcast_to(EMPTY_STATE[:, None], (batch_size, 3, self.width))
