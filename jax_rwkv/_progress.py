@@ -14,14 +14,18 @@ class _Lines(tqdm):  # type: ignore[misc]
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
         if self.n not in (self.initial, self._shown):
             self._shown = self.n
-            print(self, file=self.fp, flush=True)
+            width = None if self.bar_format else 0  # 0 drops the bar, but also a layout.
+            print(
+                self.format_meter(**self.format_dict | {"ncols": width}), file=self.fp, flush=True
+            )
 
     def close(self) -> None:
         if not self.disable:
             try:
-                self.display()
+                if self.format_dict["elapsed"] >= self.delay:
+                    self.display()
             finally:
-                self.delay = float("inf")  # Or tqdm would end its bar with a blank line.
+                self.delay: float = float("inf")  # Or tqdm would end its bar with a blank line.
                 super().close()
 
 
@@ -30,5 +34,5 @@ def progress_bar(total: int | None, **options: Any) -> tqdm:
     stream = options.setdefault("file", sys.stderr)
     if stream.isatty():
         return tqdm(total=total, **{"dynamic_ncols": True} | options)
-    plain = {"ncols": 0, "mininterval": SECONDS_BETWEEN_LINES, "miniters": 1}
+    plain = {"mininterval": SECONDS_BETWEEN_LINES, "miniters": 1}
     return _Lines(total=total, **plain | options)

@@ -139,6 +139,8 @@ def _opening(think: Think | None, must_call: bool) -> str:
 
 def _without_turns(text: str) -> str:
     """Closes each blank line that, with the label after it, would start another turn."""
+    if not any(stop.lstrip() in text for stop in STOP):  # Far quicker than the pattern.
+        return text
     return _SPACE_BEFORE_A_LABEL.sub(
         lambda space: "\n" if len(f".{space[0]}.".splitlines()) > 2 else space[0], text
     )

@@ -24,8 +24,9 @@ HEADER = struct.Struct("<9sQBQQ")  # Magic, version, dtype, items, document star
 MAGIC = b"MMIDIDX\0\0"
 DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 LONGEST_ITEM = 2**31 - 1
-BLOCK = 2**18  # Items or tokens handled at once.
-SAMPLED_BLOCKS = 32
+# Items or tokens handled at once, and how many such blocks are sampled. Stored checksums, in .meta
+# and in runs' checkpoints, depend on both.
+BLOCK, SAMPLED_BLOCKS = 2**18, 32
 
 
 def part(name: Path, suffix: str) -> Path:
@@ -136,6 +137,15 @@ class TokenFile:
             self.release()
         return checksum, (min(extremes), max(extremes))
 
+    def checksum(self) -> int:
+        """Reads everything."""
+        checksum = 0
+        for array in [self.tokens] if self.mask is None else [self.tokens, self.mask]:
+            for first in range(0, len(array), BLOCK):
+                checksum = zlib.crc32(array[first : first + BLOCK].data, checksum)
+                self.release()
+        return checksum
+
     def start_of(self, item: int) -> int:
         return int(self._offsets[item]) // self.tokens.itemsize
 
@@ -155,19 +165,19 @@ class Writer:
     def __init__(self, name: Path, vocab_size: int) -> None:
         self._name, self._code = name, 8 if vocab_size <= 2**16 else 4
         self.dtype = np.dtype(DTYPES[self._code])
-        self._count = self._last_end = self._checksum = 0
+        self._count = self._last_end = 0
         self._has_chats = False
         part(name, ".idx").write_bytes(bytes(HEADER.size))
 
     def write(self, tokens: np.ndarray, kinds: np.ndarray, ends: np.ndarray) -> None:
         """`ends` has, for each document that ends in `tokens`, the place after its last."""
         self._append(".bin", tokens)
-        self._checksum = zlib.crc32(kinds.data, zlib.crc32(tokens.data, self._checksum))
-        self._has_chats |= bool(kinds.any())
-        if self._has_chats:
-            with open(part(self._name, ".mask"), "ab") as file:
+        if not self._has_chats and kinds.any():
+            self._has_chats = True
+            with open(part(self._name, ".mask"), "wb") as file:
                 file.truncate(self._count)  # All before the first chat is TEXT.
-                file.write(kinds.data)
+        if self._has_chats:
+            self._append(".mask", kinds)
         ends = self._count + ends
         self._count += len(tokens)
         # An item's length has 31 bits, so a longer text goes on in the next.
@@ -178,8 +188,12 @@ class Writer:
             self._last_end = int(ends[-1])
 
     def _append(self, suffix: str, values: np.ndarray) -> None:
-        with open(part(self._name, suffix), "ab") as file:
-            file.write(values.data)
+        path = part(self._name, suffix)
+        try:
+            with open(path, "ab") as file:
+                file.write(values.data)
+        except OSError as error:  # A full disk's error names no file.
+            raise OSError(f"Cannot write {path}: {error.strerror}.") from error
 
     def finish(self, about_tokenizer: dict[str, Any]) -> None:
         index = part(self._name, ".idx")
@@ -195,7 +209,7 @@ class Writer:
             self._append(".idx", np.arange(first, min(first + BLOCK, count + 1), dtype="<i8"))
         with open(index, "r+b") as file:
             file.write(HEADER.pack(MAGIC, 1, self._code, count, count + 1))
-        sample = TokenFile(self._name, has_chats=self._has_chats).sample_checksum
+        written = TokenFile(self._name, has_chats=self._has_chats)
         meta = {"version": META_VERSION, **about_tokenizer, "has_chats": self._has_chats}
-        meta |= {"checksum": self._checksum, "sample": sample}
+        meta |= {"checksum": written.checksum(), "sample": written.sample_checksum}
         part(self._name, ".meta").write_text(json.dumps(meta) + "\n")

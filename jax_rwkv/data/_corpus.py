@@ -16,7 +16,7 @@ from jax_rwkv.data._streams import Advance, NotTextError
 
 JSON_LINES_SUFFIXES = ".jsonl", ".ndjson"
 CHUNK_CHARACTERS = 2**16
-_BINARY_CHARACTER = re.compile("[\x00-\x06]")
+BINARY_CHARACTERS = "\0\1\2\3\4\5\6"
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?", re.IGNORECASE)
 
 Chunks = Iterator[str]  # One text, which may be larger than memory.
@@ -47,7 +47,7 @@ def _chunks(path: Path, advance: Advance | None = None) -> Chunks:
     try:
         with _streams.open_text(path, advance) as stream:
             while chunk := stream.read(CHUNK_CHARACTERS):
-                if _BINARY_CHARACTER.search(chunk):
+                if any(character in chunk for character in BINARY_CHARACTERS):
                     raise NotTextError(f"{path} is binary, not text")
                 yield chunk
     except _streams.UndecodableError as error:

@@ -12,6 +12,8 @@ from jax_rwkv.data._dataset import Dataset
 from jax_rwkv.data._tokenize import describe_tokenizer, write_tokens
 from jax_rwkv.tokenizer import Tokenizer
 
+QUIET_SECONDS = 2.0  # Tokenising that takes less shows no progress in `load`.
+
 PathLike = str | os.PathLike[str]
 
 
@@ -60,6 +62,14 @@ def _cache_key(corpus: _corpus.Corpus, tokenizer: Tokenizer) -> str:
     return key.hexdigest()[:16]
 
 
+def _is_intact(name: Path) -> bool:
+    try:
+        stored = _binidx.TokenFile(name)
+    except (FileNotFoundError, ValueError):
+        return False
+    return stored.meta is not None and stored.meta["checksum"] == stored.checksum()
+
+
 def load(
     source: PathLike | None,
     tokenizer: Tokenizer,
@@ -81,12 +91,9 @@ def load(
             name = folder / _cache_key(corpus, tokenizer)
         else:
             name = Path(stack.enter_context(tempfile.TemporaryDirectory()), "tokens")
-        stored = None
-        with contextlib.suppress(FileNotFoundError, ValueError):  # A damaged copy is made again.
-            stored = _binidx.TokenFile(name)
-        if stored is None or stored.meta is None:
-            write_tokens(corpus.files, tokenizer, name, progress)
-            stored = _binidx.TokenFile(name)
+        if not _is_intact(name):
+            write_tokens(corpus.files, tokenizer, name, disable=not progress, delay=QUIET_SECONDS)
+        stored = _binidx.TokenFile(name)
     label = "Python's standard library" if source is None else os.fspath(source)
     return Dataset(label, stored, tokenizer, [file.path for file in corpus.files], corpus.skipped)
 
@@ -109,7 +116,7 @@ def prepare(
         if (taken := _binidx.part(name, suffix)).exists() and not overwrite:
             raise FileExistsError(f"{taken} exists. Choose another --out, or pass --overwrite.")
     with _corpus.survey(_path(source)) as corpus:
-        write_tokens(corpus.files, tokenizer, name, progress)
+        write_tokens(corpus.files, tokenizer, name, disable=not progress)
     files = [file.path for file in corpus.files]
     return Dataset(os.fspath(source), _binidx.TokenFile(name), tokenizer, files, corpus.skipped)
 

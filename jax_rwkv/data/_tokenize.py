@@ -109,12 +109,14 @@ def _workshop(name: Path) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def write_tokens(files: list[DataFile], tokenizer: Tokenizer, name: Path, progress: bool) -> None:
+def write_tokens(
+    files: list[DataFile], tokenizer: Tokenizer, name: Path, **bar_options: Any
+) -> None:
     """Writes NAME's files. What had those names stays until the new ones are complete."""
     from jax_rwkv._progress import progress_bar
 
     size = sum(file.path.stat().st_size for file in files)
-    options = {"desc": "tokenising", "unit": "B", "unit_scale": True, "disable": not progress}
+    options = {"desc": "tokenising", "unit": "B", "unit_scale": True} | bar_options
     with _workshop(name) as draft, progress_bar(size, **options) as bar:
         writer = _binidx.Writer(draft, tokenizer.vocab_size)
         for group in _groups(_pieces(files, bar.update)):

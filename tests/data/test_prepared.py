@@ -162,6 +162,15 @@ def test_a_cache_spares_tokenising_until_something_changes(tmp_path, write, worl
     assert changed.fingerprint != first.fingerprint
 
 
+def test_a_cache_with_one_bit_flipped_is_made_again(tmp_path, write, monkeypatch):
+    monkeypatch.setattr(_binidx, "BLOCK", 1)  # So that the sample misses it.
+    source, cache = write(["a" * 150]), tmp_path / "cache"
+    data.load(source, BYTES, cache=cache)
+    with open(next(cache.glob("*.bin")), "r+b") as file:
+        file.write(b"a\0c")
+    assert learned(data.load(source, BYTES, cache=cache)) == "a" * 150 + "\0"
+
+
 def test_the_checksum_of_format_1(tmp_path, write, world):
     (tmp_path / "README").write_text("About")
     (tmp_path / "array.json").write_text('[{"text": "was not read"}]')
