@@ -22,6 +22,7 @@ RUNTIME = [HERE / "runtime.cc", HERE / "instructions.cc"]
 # The twins come first on the include path, which is all that swaps them in.
 FLAGS = [
     *("-std=c++17", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-fcf-protection=none"),
+    *("-march=native", "-ffp-contract=off"),  # Quicker, with the same roundings everywhere.
     *("-Wall", "-Wno-unknown-pragmas", f"-I{HERE / 'include'}", f"-I{FFI}"),
 ]
 # Fibres hide their stacks from AddressSanitizer; it still guards every buffer and shared memory.

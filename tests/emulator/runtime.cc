@@ -8,90 +8,109 @@
 
 #include <cstdio>
 #include <cstdlib>
-#include <deque>
 #include <memory>
+#include <mutex>
 #include <vector>
 
 namespace emulator {
 namespace {
 
+constexpr unsigned kMostThreads = 1024;
 constexpr size_t kStackBytes = 128 * 1024;
 constexpr int kPoison = 0xff;
 
-// Unlike swapcontext, this makes no system call.
+// That of __builtin_setjmp: the frame, the place to resume and the stack. Unlike swapcontext,
+// switching makes no system call.
 using Context = void* [5];
+
+#ifdef __x86_64__
+// The portable form makes a call that never returns, after which the CPU mispredicts each return.
+[[gnu::noipa, gnu::no_sanitize_address]] void switch_context(Context from, Context to) {
+  asm volatile(
+      "lea 1f(%%rip), %%rax; mov %%rbp, (%0); mov %%rax, 8(%0); mov %%rsp, 16(%0);"
+      "mov (%1), %%rbp; mov 16(%1), %%rsp; jmp *8(%1); 1:"
+      : "+D"(from), "+S"(to)
+      :
+      : "rax", "rbx", "r12", "r13", "r14", "r15", "memory");
+}
+#else
 [[gnu::noinline, gnu::no_sanitize_address]] void jump(Context to) { __builtin_longjmp(to, 1); }
 [[gnu::noipa, gnu::no_sanitize_address]] void switch_context(Context from, Context to) {
   if (!__builtin_setjmp(from)) jump(to);
 }
+#endif
 
 struct Copy {
   void* shared;
   const void* global;
+  int group;
 };
 
 enum class Waiting { kForWarp, kForBlock, kForLaunch };
 
 struct Thread {
-  std::unique_ptr<char[]> stack{new char[kStackBytes]};
   Context context;
   Waiting waiting;
   WarpInstruction instruction;
-  std::deque<std::vector<Copy>> copies;  // Committed groups, then the open one.
+  int open_group;
+  std::vector<Copy> copies;  // Those in flight, the oldest first.
+  std::unique_ptr<char[]> stack;
 };
 
-struct Block {
-  std::deque<Thread> threads;
-  std::vector<Lane> lanes;
-  Context scheduler;
-  const std::function<void()>* kernel;
-  void* shared;
-};
-
-// XLA calls handlers from several host threads.
-thread_local Block* block;
+// XLA calls handlers from several host threads, which take turns.
+std::mutex device;
+Thread threads[kMostThreads];
+unsigned started_threads;
+Lane lanes[32];  // Of the warp that is running.
+Context scheduler;
+const std::function<void()>* running_kernel;
+void* block_shared_memory;
 
 [[noreturn]] void fail(const char* fault) {
   std::fprintf(stderr, "emulator: block %u, thread %u: %s\n", blockIdx.x, threadIdx.x, fault);
   std::abort();
 }
 
-void wait(Waiting reason) {
-  Thread& thread = block->threads[threadIdx.x];
+// A lane hands over to the next, and the last to the scheduler.
+inline void wait(Waiting reason) {
+  Thread& thread = threads[threadIdx.x++];
   thread.waiting = reason;
-  switch_context(thread.context, block->scheduler);
+  switch_context(thread.context, threadIdx.x % 32 ? threads[threadIdx.x].context : scheduler);
 }
 
 void thread_main() {
+  switch_context(threads[started_threads].context, scheduler);
   for (;;) {
+    (*running_kernel)();
     wait(Waiting::kForLaunch);
-    (*block->kernel)();
   }
 }
 
-[[gnu::noipa, gnu::no_sanitize_address]] void add_thread() {
-  threadIdx.x = block->threads.size();
+[[gnu::noipa, gnu::no_sanitize_address]] void start_thread() {
   ucontext_t start;
   getcontext(&start);
-  start.uc_stack.ss_sp = block->threads.emplace_back().stack.get();
-  start.uc_stack.ss_size = kStackBytes;
+  // With equal sizes, the tops of all stacks would compete for the same few cache lines.
+  start.uc_stack.ss_size = kStackBytes + started_threads % 64 * 576;
+  threads[started_threads].stack.reset(new char[start.uc_stack.ss_size]);
+  start.uc_stack.ss_sp = threads[started_threads].stack.get();
   makecontext(&start, thread_main, 0);
-  if (!__builtin_setjmp(block->scheduler)) setcontext(&start);
+  if (!__builtin_setjmp(scheduler)) setcontext(&start);
 }
 
 // Runs a warp to its next block barrier. Returns false once it has left the kernel.
 bool run_warp(unsigned first) {
-  const Thread& leader = block->threads[first];
+  Thread* warp = &threads[first];
   for (;;) {
-    for (threadIdx.x = first; threadIdx.x < first + 32; ++threadIdx.x) {
-      Thread& thread = block->threads[threadIdx.x];
-      switch_context(block->scheduler, thread.context);
-      if (thread.waiting != leader.waiting || thread.instruction != leader.instruction) {
+    threadIdx.x = first;
+    switch_context(scheduler, warp->context);
+    for (int i = 1; i < 32; ++i) {
+      if (warp[i].waiting != warp->waiting || warp[i].instruction != warp->instruction) {
+        threadIdx.x = first + i;
         fail("the lanes of a warp wait for different things");
       }
     }
-    if (leader.waiting != Waiting::kForWarp) return leader.waiting == Waiting::kForBlock;
-    leader.instruction(&block->lanes[first]);
+    if (warp->waiting != Waiting::kForWarp) return warp->waiting == Waiting::kForBlock;
+    warp->instruction(lanes);
   }
 }
 
@@ -107,13 +126,13 @@ void run_block(unsigned warps) {
 
 }  // namespace
 
-void* shared_memory() { return block->shared; }
+void* shared_memory() { return block_shared_memory; }
 void sync_block() { wait(Waiting::kForBlock); }
 
 const uint32_t* with_warp(WarpInstruction instruction, const Lane& lane) {
   if (reinterpret_cast<uintptr_t>(lane.address) % 16) fail("a matrix row is misaligned");
-  Lane& own = block->lanes[threadIdx.x] = lane;
-  block->threads[threadIdx.x].instruction = instruction;
+  Lane& own = lanes[threadIdx.x % 32] = lane;
+  threads[threadIdx.x].instruction = instruction;
   wait(Waiting::kForWarp);
   return own.out;
 }
@@ -123,18 +142,20 @@ void start_copy(void* shared, const void* global) {
     fail("an asynchronous copy is misaligned");
   }
   std::memset(shared, kPoison, 16);
-  block->threads[threadIdx.x].copies.back().push_back({shared, global});
+  Thread& thread = threads[threadIdx.x];
+  thread.copies.push_back({shared, global, thread.open_group});
 }
 
-void commit_copies() { block->threads[threadIdx.x].copies.emplace_back(); }
+void commit_copies() { ++threads[threadIdx.x].open_group; }
 
 void finish_copies(int pending_groups) {
-  auto& groups = block->threads[threadIdx.x].copies;
-  for (; static_cast<int>(groups.size()) > pending_groups + 1; groups.pop_front()) {
-    for (const auto& [shared, global] : groups.front()) {
-      global ? std::memcpy(shared, global, 16) : std::memset(shared, 0, 16);
-    }
+  auto& copies = threads[threadIdx.x].copies;
+  const int first_pending = threads[threadIdx.x].open_group - pending_groups;
+  auto copy = copies.begin();
+  for (; copy != copies.end() && copy->group < first_pending; ++copy) {
+    copy->global ? std::memcpy(copy->shared, copy->global, 16) : std::memset(copy->shared, 0, 16);
   }
+  copies.erase(copies.begin(), copy);
 }
 
 // An H100, unless the environment describes a smaller card.
@@ -149,30 +170,29 @@ int device_attribute(cudaDeviceAttr attribute) {
 }
 
 cudaError_t run(const cudaLaunchConfig_t& config, const std::function<void()>& kernel) {
-  const unsigned threads = config.blockDim.x;
+  const unsigned size = config.blockDim.x;
   const int shared_bytes = config.dynamicSmemBytes;
-  if (config.gridDim.x == 0 || config.gridDim.y == 0 || config.gridDim.y > 65535 || threads == 0 ||
-      threads % 32 || threads > 1024 ||
+  if (config.gridDim.x == 0 || config.gridDim.y == 0 || config.gridDim.y > 65535 || size == 0 ||
+      size % 32 || size > kMostThreads ||
       shared_bytes > device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)) {
     return cudaErrorInvalidValue;
   }
-  thread_local Block own;
-  block = &own;
-  while (own.threads.size() < threads) add_thread();
-  own.lanes.resize(threads);
+  const std::lock_guard turn(device);
+  for (; started_threads < size; ++started_threads) start_thread();
   std::vector<uint4> shared((shared_bytes + 15) / 16);
-  own.shared = shared.data();
-  own.kernel = &kernel;
+  block_shared_memory = shared.data();
+  running_kernel = &kernel;
   gridDim = config.gridDim;
   blockDim = config.blockDim;
   for (size_t index = 0; index < size_t{gridDim.x} * gridDim.y; ++index) {
     blockIdx = dim3(index % gridDim.x, index / gridDim.x);
-    std::fill_n(static_cast<char*>(own.shared), shared_bytes, kPoison);
-    for (Thread& thread : own.threads) {
-      thread.copies.assign(1, {});
-      thread.instruction = nullptr;
+    std::fill_n(static_cast<char*>(block_shared_memory), shared_bytes, kPoison);
+    for (unsigned i = 0; i < size; ++i) {
+      threads[i].copies.clear();
+      threads[i].open_group = 0;
+      threads[i].instruction = nullptr;
     }
-    run_block(threads / 32);
+    run_block(size / 32);
   }
   return cudaSuccess;
 }

@@ -84,7 +84,7 @@ To bit_cast(From from) {
 
 }  // namespace emulator
 
-inline thread_local dim3 threadIdx, blockIdx, blockDim, gridDim;
+inline dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 using std::max;
 using std::min;
