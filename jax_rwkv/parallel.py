@@ -43,6 +43,16 @@ def wkv7(
     The inputs, `mask`, `reset` and `y` are a device's own piece. The initial and the final state
     are the whole sequence's, and the same on all devices along the axis. A device runs the plain
     op twice over its piece.
+
+    Example:
+        >>> mesh, pieces = jax.sharding.Mesh(jax.devices()[:2], "time"), jax.P(None, "time")
+        >>> @jax.jit
+        ... @jax.shard_map(mesh=mesh, in_specs=pieces, out_specs=(pieces, jax.P()))
+        ... def count(one):
+        ...     return jax_rwkv.parallel.wkv7(one, 0 * one, one, one, 0 * one, 0 * one)
+        >>> y, state = count(jnp.ones((1, 4, 1, 1)))
+        >>> print(y.ravel())
+        [1. 2. 3. 4.]
     """
     op = "parallel.wkv7"
     _check_axis(op, axis_name)
@@ -75,7 +85,18 @@ def wkv6(
     implementation: Implementation | None = None,
     axis_name: Hashable = "time",
 ) -> tuple[Array, Array]:
-    """`jax_rwkv.wkv6` over pieces of a sequence, as `wkv7` here. The plain op runs once."""
+    """`jax_rwkv.wkv6` over pieces of a sequence, as `wkv7` here. The plain op runs once.
+
+    Example:
+        >>> mesh, pieces = jax.sharding.Mesh(jax.devices()[:2], "time"), jax.P(None, "time")
+        >>> @jax.jit
+        ... @jax.shard_map(mesh=mesh, in_specs=pieces, out_specs=(pieces, jax.P()))
+        ... def count(one):
+        ...     return jax_rwkv.parallel.wkv6(one, 0 * one, one, one, u=jnp.ones((1, 1)))
+        >>> y, state = count(jnp.ones((1, 4, 1, 1)))
+        >>> print(y.ravel())
+        [1. 2. 3. 4.]
+    """
     op = "parallel.wkv6"
     _check_axis(op, axis_name)
     y, added = _local_wkv6(

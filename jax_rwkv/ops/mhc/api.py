@@ -24,6 +24,12 @@ def sinkhorn_knopp(
 
     From `exp(logits)`, `num_iters` times: divide rows by (sum + eps), then columns. The first row
     step is a softmax, so that no row underflows. The gradient is that of these very steps.
+
+    Example:
+        >>> logits = jnp.log(jnp.array([[9.0, 1.0], [1.0, 1.0]]))
+        >>> print(jax_rwkv.mhc.sinkhorn_knopp(logits))
+        [[0.75 0.25]
+         [0.25 0.75]]
     """
     op = "mhc.sinkhorn_knopp"
     logits = checks.tokens(op, "logits", logits, "n, n")
@@ -37,7 +43,12 @@ def sinkhorn_knopp(
 def rmsnorm(
     x: ArrayLike, eps: float = 1e-5, *, implementation: Implementation | None = None
 ) -> Array:
-    """`x / sqrt(mean(x^2, -1) + eps)`, for `x` [..., C]."""
+    """`x / sqrt(mean(x^2, -1) + eps)`, for `x` [..., C].
+
+    Example:
+        >>> print(jax_rwkv.mhc.rmsnorm(jnp.array([1.0, 7.0])))
+        [0.2 1.4]
+    """
     op = "mhc.rmsnorm"
     x = checks.tokens(op, "x", x, "C")
     eps = checks.number(op, "eps", eps, may_be_zero=True)
@@ -51,6 +62,11 @@ def stream_aggregate(
     """`sum_i h_pre[i] x[i]`, [..., C], for `x` [..., n, C] and `h_pre` [..., n].
 
     XLA's fusion of this is as fast as the kernel, so `implementation=None` means "xla".
+
+    Example:
+        >>> x = jnp.array([[1.0, 2.0], [3.0, 4.0]])
+        >>> print(jax_rwkv.mhc.stream_aggregate(x, jnp.array([1.0, 10.0])))
+        [31. 42.]
     """
     op = "mhc.stream_aggregate"
     implementation = "xla" if implementation is None else implementation
@@ -63,7 +79,13 @@ def stream_aggregate(
 def stream_distribute(
     y: ArrayLike, h_post: ArrayLike, *, implementation: Implementation | None = None
 ) -> Array:
-    """`h_post[i] y`, [..., n, C], for `y` [..., C] and `h_post` [..., n]."""
+    """`h_post[i] y`, [..., n, C], for `y` [..., C] and `h_post` [..., n].
+
+    Example:
+        >>> print(jax_rwkv.mhc.stream_distribute(jnp.array([1.0, 2.0]), jnp.array([1.0, 3.0])))
+        [[1. 2.]
+         [3. 6.]]
+    """
     op = "mhc.stream_distribute"
     y = checks.tokens(op, "y", y, "C")
     n = checks.tokens(op, "h_post", h_post, "n").shape[-1]
@@ -75,7 +97,14 @@ def stream_distribute(
 def stream_mix(
     x: ArrayLike, h_res: ArrayLike, *, implementation: Implementation | None = None
 ) -> Array:
-    """`sum_j h_res[i, j] x[j]`, for `x` [..., n, C] and `h_res` [..., n, n] or one [n, n]."""
+    """`sum_j h_res[i, j] x[j]`, for `x` [..., n, C] and `h_res` [..., n, n] or one [n, n].
+
+    Example:
+        >>> x, swap = jnp.array([[1.0, 2.0], [3.0, 4.0]]), jnp.array([[0.0, 1.0], [1.0, 0.0]])
+        >>> print(jax_rwkv.mhc.stream_mix(x, swap))
+        [[3. 4.]
+         [1. 2.]]
+    """
     op = "mhc.stream_mix"
     x = checks.tokens(op, "x", x, "n, C")
     mixed: Array = _mix(op, _plan(op, implementation, x, x.shape[-2]), x, _matrix(op, h_res, x))
@@ -103,6 +132,12 @@ def pre_op(
     Returns:
         The layer's input `stream_aggregate(x, sigmoid(h_pre_raw))`, and for `post_op` the float32
         `h_post = 2 * sigmoid(h_post_raw)` and `h_res = sinkhorn_knopp(h_res_raw)`.
+
+    Example:
+        >>> x, zero = jnp.array([[1.0, 2.0], [3.0, 4.0]]), jnp.zeros(2)
+        >>> y, h_post, h_res = jax_rwkv.mhc.pre_op(x, zero, zero, jnp.zeros((2, 2)))
+        >>> print(y, h_post, h_res[0])
+        [2. 3.] [1. 1.] [0.5 0.5]
     """
     op = "mhc.pre_op"
     x = checks.tokens(op, "x", x, "n, C")
@@ -134,6 +169,12 @@ def post_op(
         x: [..., n, C].
         h_post: [..., n].
         h_res: [..., n, n] or one [n, n].
+
+    Example:
+        >>> x, y = jnp.array([[1.0, 2.0], [3.0, 4.0]]), jnp.array([10.0, 20.0])
+        >>> print(jax_rwkv.mhc.post_op(y, x, h_post=jnp.array([1.0, 2.0]), h_res=jnp.eye(2)))
+        [[11. 22.]
+         [23. 44.]]
     """
     op = "mhc.post_op"
     x, y = checks.tokens(op, "x", x, "n, C"), checks.as_array(op, "y", y)

@@ -54,6 +54,11 @@ def mm8(
 
     Returns:
         [..., out].
+
+    Example:
+        >>> q = jax_rwkv.quantize(jnp.array([[1.0, 2.0], [4.0, 3.0], [5.0, 9.0]]))
+        >>> print(jax_rwkv.mm8(jnp.ones(3), q).round())
+        [10. 14.]
     """
     op = "mm8"
     x, q = checks.tokens(op, "x", x, "in"), matrix.checked(op, q)

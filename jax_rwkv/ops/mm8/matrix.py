@@ -28,6 +28,11 @@ def quantize(weight: ArrayLike) -> QuantizedMatrix:
 
     The offsets and scales are float32 (float64 for a float64 matrix). A row or column with no
     range left gets the scale 0, where the official recipe divides by 0.
+
+    Example:
+        >>> q = jax_rwkv.quantize(jnp.eye(64, 32))
+        >>> print(q.values.shape, q.values.dtype)
+        (64, 32) uint8
     """
     (weight,) = checks.activations("quantize", "in, out", {"weight": weight})
     if weight.size == 0:
@@ -37,7 +42,14 @@ def quantize(weight: ArrayLike) -> QuantizedMatrix:
 
 
 def dequantize(q: QuantizedMatrix, dtype: DTypeLike = jnp.float32) -> Array:
-    """The [in, out] matrix that `q` stands for, computed in float32 or more and rounded once."""
+    """The [in, out] matrix that `q` stands for, computed in float32 or more and rounded once.
+
+    Example:
+        >>> q = jax_rwkv.quantize(jnp.array([[1.0, 2.0], [4.0, 3.0]]))
+        >>> print(jax_rwkv.dequantize(q).round())
+        [[1. 2.]
+         [4. 3.]]
+    """
     weight: Array = expand(
         checked("dequantize", q), checks.float_dtype("dequantize", "dtype", dtype)
     )

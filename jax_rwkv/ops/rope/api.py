@@ -49,6 +49,11 @@ def rope(
 
     Returns:
         An array like `x`.
+
+    Example:
+        >>> x = jnp.array([1.0, 0.0]).reshape(1, 1, 1, 2)
+        >>> print(jax_rwkv.rope(x, positions=jnp.array([1])).ravel())  # cos 1, sin 1
+        [0.54 0.84]
     """
     op = "rope"
     (x,) = checks.activations(op, "B, T, H, N", {"x": x})

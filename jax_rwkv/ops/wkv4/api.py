@@ -66,6 +66,12 @@ def wkv4(
 
     Returns:
         `y`, [B, T, C] in the dtype of `k`, and the final state, [B, 3, C].
+
+    Example:
+        >>> v, zero = jnp.array([2.0, 4.0, 9.0]).reshape(1, 3, 1), jnp.zeros(1)
+        >>> y, state = jax_rwkv.wkv4(zero, 0 * v, v, zero)  # Equal keys and no decay: the mean.
+        >>> print(y.ravel())
+        [2. 3. 5.]
     """
     inputs = _check_inputs("wkv4", "B, T, C", log_decay, k, v, u)
     return _WKV4.sequence(inputs, state, mask, reset, implementation)
@@ -95,6 +101,13 @@ def wkv4_step(
 
     Returns:
         `y`, [B, C] in the dtype of `k`, and the new state or pool.
+
+    Example:
+        >>> one, zero = jnp.ones((1, 1)), jnp.zeros(1)
+        >>> y, state = jax_rwkv.wkv4_step(zero, one, 2 * one, zero, None)
+        >>> y, state = jax_rwkv.wkv4_step(zero, one, 4 * one, zero, state)
+        >>> print(y, state.shape)
+        [[3.]] (1, 3, 1)
     """
     inputs = _check_inputs("wkv4_step", "B, C", log_decay, k, v, u)
     return _WKV4.step(inputs, state, slots, reset, implementation)

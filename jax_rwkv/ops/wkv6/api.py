@@ -64,6 +64,13 @@ def wkv6(
 
     Returns:
         `y`, [B, T, H, N] in the dtype of `r`, and the final state, [B, H, N, N].
+
+    Example:
+        >>> one, u = jnp.ones((1, 4, 1, 1)), jnp.full((1, 1), 10.0)
+        >>> reset = jnp.array([[False, False, False, True]])
+        >>> y, state = jax_rwkv.wkv6(one, jnp.log(one / 2), one, one, u, reset=reset)
+        >>> print(y.ravel())
+        [10.  11.  11.5 10. ]
     """
     inputs = _check_inputs("wkv6", "B, T, H, N", "B, T, H, N", r, log_decay, k, v, u)
     return _WKV6.sequence(inputs, state, mask, reset, implementation)
@@ -94,6 +101,13 @@ def wkv6_step(
 
     Returns:
         `y`, [B, H, N] in the dtype of `r`, and the new state or pool.
+
+    Example:
+        >>> one, u = jnp.ones((1, 1, 1)), jnp.zeros((1, 1))
+        >>> y, state = jax_rwkv.wkv6_step(one, 0 * one, one, 3 * one, u, None)
+        >>> y, state = jax_rwkv.wkv6_step(one, 0 * one, one, 4 * one, u, state)
+        >>> print(y.ravel(), state.ravel())
+        [3.] [7.]
     """
     inputs = _check_inputs("wkv6_step", "B, H, N", "B, H, N", r, log_decay, k, v, u)
     return _WKV6.step(inputs, state, slots, reset, implementation)
@@ -111,7 +125,14 @@ def wkv5(
     reset: ArrayLike | None = None,
     implementation: Implementation | None = None,
 ) -> tuple[Array, Array]:
-    """The RWKV-5 recurrence: `wkv6` with one `log_decay`, [H, N], for all rows and tokens."""
+    """The RWKV-5 recurrence: `wkv6` with one `log_decay`, [H, N], for all rows and tokens.
+
+    Example:
+        >>> one, half = jnp.ones((1, 4, 1, 1)), jnp.full((1, 1), 0.5)
+        >>> y, state = jax_rwkv.wkv5(one, jnp.log(half), one, one, u=0 * half)
+        >>> print(y.ravel())
+        [0.   1.   1.5  1.75]
+    """
     inputs = _check_inputs("wkv5", "B, T, H, N", "H, N", r, log_decay, k, v, u)
     return _WKV5.sequence(inputs, state, mask, reset, implementation)
 
@@ -128,7 +149,14 @@ def wkv5_step(
     reset: ArrayLike | None = None,
     implementation: Implementation | None = None,
 ) -> tuple[Array, Array]:
-    """One token of `wkv5`: `wkv6_step` with one `log_decay`, [H, N], for all rows."""
+    """One token of `wkv5`: `wkv6_step` with one `log_decay`, [H, N], for all rows.
+
+    Example:
+        >>> one, zero, state = jnp.ones((1, 1, 1)), jnp.zeros((1, 1)), jnp.full((1, 1, 1, 1), 2.0)
+        >>> y, state = jax_rwkv.wkv5_step(one, zero, one, one, zero, state)
+        >>> print(y.ravel(), state.ravel())
+        [2.] [3.]
+    """
     inputs = _check_inputs("wkv5_step", "B, H, N", "H, N", r, log_decay, k, v, u)
     return _WKV5.step(inputs, state, slots, reset, implementation)
 

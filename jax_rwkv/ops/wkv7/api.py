@@ -57,6 +57,12 @@ def wkv7(
 
     Returns:
         `y`, [B, T, H, N] in the dtype of `r`, and the final state, [B, H, N, N].
+
+    Example:
+        >>> one = jnp.ones((1, 3, 1, 1))  # Each token removes half of the state, and adds 1.
+        >>> y, state = jax_rwkv.wkv7(one, 0 * one, one, one, a=-one, b=one / 2)
+        >>> print(y.ravel(), state.shape)
+        [1.   1.5  1.75] (1, 1, 1, 1)
     """
     inputs = _check_inputs("wkv7", "B, T, H, N", r, log_decay, k, v, a, b)
     return _WKV7.sequence(inputs, state, mask, reset, implementation)
@@ -87,6 +93,13 @@ def wkv7_step(
 
     Returns:
         `y`, [B, H, N] in the dtype of `r`, and the new state or pool.
+
+    Example:
+        >>> one, pool = jnp.ones((1, 1, 1)), jnp.full((3, 1, 1, 1), 8.0)
+        >>> inputs = one, 0 * one, one, one, -one, one / 2
+        >>> y, pool = jax_rwkv.wkv7_step(*inputs, pool, slots=jnp.array([2]))
+        >>> print(y.ravel(), pool.ravel())
+        [5.] [8. 8. 5.]
     """
     inputs = _check_inputs("wkv7_step", "B, H, N", r, log_decay, k, v, a, b)
     return _WKV7.step(inputs, state, slots, reset, implementation)
