@@ -21,6 +21,7 @@ __all__ = ["END_OF_TEXT", "Decoder", "Tokenizer", "load"]
 
 END_OF_TEXT = 0  # Stands between documents, in every RWKV vocabulary.
 MOST_JSON_BYTES = 2**26  # World's tokenizer.json takes 2 MB.
+_PADDED_WORLD = 65536  # The ids past its own are fillers.
 _REPLACEMENT = "\ufffd"
 
 
@@ -131,7 +132,8 @@ class _World(_ByteTable):
         unprintable = [*range(33), *range(127, 161), 173]
         alphabet = {byte: 256 + place for place, byte in enumerate(unprintable)}
         spelled = (piece.decode("latin-1").translate(alphabet) for piece in self._table)
-        return all(vocabulary.get(text) == token for token, text in enumerate(spelled) if text)
+        has_each = all(vocabulary.get(text) == token for token, text in enumerate(spelled) if text)
+        return has_each and len(vocabulary) <= _PADDED_WORLD
 
     def _encode(self, text: str) -> list[int]:
         return list(self._encoder.encode(text))

@@ -123,11 +123,13 @@ def test_only_worlds_own_vocabulary_is_taken_for_it(tmp_path, monkeypatch):
     (tmp_path / "tokenizer.json").write_text(json.dumps(content))
     with pytest.warns(UserWarning, match="adds 1 token.* encoded as plain text"):
         tokenizer.load(tmp_path)
-    content["model"]["vocab"]["another"] = 65531
-    (tmp_path / "tokenizer.json").write_text(json.dumps(content))
     monkeypatch.setitem(sys.modules, "tokenizers", None)
-    with pytest.raises(ModuleNotFoundError, match="needs tokenizers"):
-        tokenizer.load(tmp_path)
+    vocab = content["model"]["vocab"]
+    for change in ({"a": vocab["b"], "b": vocab["a"]}, {"aNewWord": 65536}):
+        content["model"]["vocab"] = vocab | change
+        (tmp_path / "tokenizer.json").write_text(json.dumps(content))
+        with pytest.raises(ModuleNotFoundError, match="needs tokenizers"):
+            tokenizer.load(tmp_path)
 
 
 @pytest.mark.parametrize("text", ["[" * 10**5, "[]", '{"model": {"type": "RwkvTrie"}}'], ids=len)

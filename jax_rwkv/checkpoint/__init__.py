@@ -16,7 +16,9 @@ from jax_rwkv.checkpoint._saving import (
     convert,
     save,
     save_adapter,
+    write_arrays as write_arrays,
 )
+from jax_rwkv.checkpoint._slots import slots_of as slots_of
 from jax_rwkv.checkpoint._sources import locate as locate
 
 __all__ = ["convert", "load", "load_tokenizer", "save", "save_adapter"]

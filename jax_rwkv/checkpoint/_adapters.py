@@ -31,6 +31,7 @@ OTHER_METHODS = {
     "DoRA": r"lora_magnitude_vector",
 }
 PISSA_START = re.compile(r"init_(pissa|lora).*\.pth")
+START_FILE = "start file"
 # peft's other ways to start a LoRA change the base weights, which the adapter does not hold.
 PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")
 
@@ -71,13 +72,13 @@ def is_adapter(tensors: Tensors) -> bool:
 
 def _refuse(method: str, why: str = "") -> BadCheckpointError:
     return BadCheckpointError(
-        f"it is a {method} adapter{why}; only states and plain LoRA are supported. Merge it with "
+        f"its method is {method}{why}; only states and plain LoRA are supported. Merge it with "
         "the tool that trained it, and load the result."
     )
 
 
 def read_settings(source: Source, file_name: str) -> Mapping[str, Any]:
-    """peft's settings, if this is its file. Refuses what the files beside it show to be PiSSA."""
+    """What lies beside an adapter: peft's settings, or the file that PiSSA starts from."""
     folder = PurePosixPath(source.named or "").parent
     beside = [
         path.name for path in map(PurePosixPath, source.list_names()) if path.parent == folder
@@ -85,16 +86,17 @@ def read_settings(source: Source, file_name: str) -> Mapping[str, Any]:
     if file_name.startswith("adapter_model.") and PEFT_SETTINGS in beside:
         return _limits.read_json(source.fetch(str(folder / PEFT_SETTINGS)))
     start = next(filter(PISSA_START.fullmatch, beside), None)
-    return {"start file": start} if start else {}
+    return {START_FILE: start} if start else {}
 
 
-def check_kind(tensors: Tensors, settings: Mapping[str, Any]) -> None:
+def check_kind(content: Content, settings: Mapping[str, Any]) -> None:
+    tensors, is_ours = content.tensors, _notes.FORMAT in content.notes
     kind, start = settings.get("peft_type", "LORA"), settings.get("init_lora_weights")
     for method, pattern in OTHER_METHODS.items():
         if any(map(re.compile(pattern, re.IGNORECASE).search, [f"{kind} {start}", *tensors])):
             raise _refuse(method)
-    if "start file" in settings and any(map(_is_factor, tensors)):
-        raise _refuse("PiSSA", f", to judge by the {settings['start file']} beside it")
+    if START_FILE in settings and not is_ours and any(map(_is_factor, tensors)):
+        raise _refuse("PiSSA", f", to judge by the {settings[START_FILE]} beside it")
     if kind != "LORA" or start not in PLAIN_STARTS:
         raise _refuse(f"{start if kind == 'LORA' else kind!s:.40}")
     if settings.get("alpha_pattern"):

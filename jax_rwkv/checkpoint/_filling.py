@@ -100,7 +100,11 @@ def fill(weights: Weights, eight_bit: bool, mesh: Mesh | None) -> None:
         if name in weights.loras:
             setattr(slot.owner, slot.attribute, _adapted(slot.weight, weights.loras[name]))
         if mesh is not None:
-            sharding.place(slot.owner, mesh, slot.attribute)
+            # Axes are named by a layer's owner, which for the embedding's table is the model.
+            owner, part = (
+                (model, "emb") if slot.owner is model.emb else (slot.owner, slot.attribute)
+            )
+            sharding.place(owner, mesh, part)
         jax.block_until_ready(slot.weight)
     if replaced := tuple(sorted(name for name in weights.replaced if not is_state(name))):
         setattr(model, REPLACED, replaced)

@@ -15,7 +15,7 @@ from jax_rwkv.ops.rwkv7_block import LAYER_NORM_EPSILON
 from jax_rwkv.tokenizer import END_OF_TEXT, Tokenizer
 
 CONTEXT_LENGTH = 2**20  # A recurrence has no limit, but the key is required.
-END_OF_TEXT_NAME = "<|endoftext|>"
+END_OF_TEXT_NAME = "<s>"
 END_OF_TURN = b"\n\n"
 TYPE_NAMES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 FLOAT32 = np.dtype(np.float32)
@@ -38,6 +38,7 @@ class Architecture(NamedTuple):
     by_head: Mapping[str, str] = {}
     # What block 0 never uses must be there even so, shaped like another of its tensors.
     unused: Mapping[str, str] = {}
+    head_size_step: int = 1  # Its CPU kernel writes past the end of a head of another size.
 
 
 ARCHITECTURES = {
@@ -56,6 +57,7 @@ ARCHITECTURES = {
         },
         low_rank={f"time_mix_{kind}{n}": f"att.{kind}{n}" for kind in "wavg" for n in "12"},
         unused={f"att.v{n}": f"att.a{n}" for n in "012"},
+        head_size_step=32,
     ),
     6: Architecture(
         name="rwkv6",
@@ -81,6 +83,11 @@ def check_model(content: Content, config: Config, path: Path) -> None:
         raise ValueError(
             f"Cannot save to {path}: llama.cpp runs RWKV-6 and 7, and this is RWKV-"
             f"{config.version}. Save it as .pth or .safetensors."
+        )
+    if (config.head_size or 0) % (step := ARCHITECTURES[config.version].head_size_step):
+        raise ValueError(
+            f"Cannot save to {path}: llama.cpp needs a head size that is a multiple of {step}, "
+            f"best 64; this model's is {config.head_size}."
         )
     if _notes.FOLDED in content.notes:
         raise ValueError(

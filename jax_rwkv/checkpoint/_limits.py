@@ -7,8 +7,8 @@ from typing import Any
 
 from jax_rwkv.checkpoint._tensors import BadCheckpointError
 
-# The 13.3B model has 61 layers of width 4,096, and 2,019 tensors. Their pickle takes about 260 kB
-# and 60,000 opcodes, or four times that with an optimiser's state.
+# The 13.3B model has 61 layers of width 4,096, and 2,019 tensors. Their pickle takes under
+# 100,000 opcodes, and an optimiser's state beside them about three times as many.
 LAYERS = 256
 WIDTH = 2**16
 TENSORS = 2**14

@@ -65,7 +65,7 @@ def _with_adapter(weights: Weights, source: Source, alpha: float | None) -> Weig
     """An adapter is small, so it is read at once, while its errors can name it."""
     with blaming(source.label), _official_content(source) as (content, file_name):
         settings = _adapters.read_settings(source, file_name)
-        _adapters.check_kind(content.tensors, settings)
+        _adapters.check_kind(content, settings)
         others = _adapters.others(content.tensors)
         slots = _make_room_for_states(weights.model, others)
         _slots.check_shapes(slots, others, weights.model.config.version)

@@ -6,6 +6,7 @@ import functools
 import io
 import json
 import os
+import shutil
 import struct
 import tempfile
 import threading
@@ -13,7 +14,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import IO, Any, BinaryIO, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -46,7 +47,7 @@ class _Archive:
             raise BadCheckpointError("it is a zip archive, but not one that torch.save wrote.")
         self._folder = pickles[0].removesuffix("data.pkl")
         self._locks: dict[str, threading.Lock] = collections.defaultdict(threading.Lock)
-        self._unpacking = threading.Lock()
+        self._zip_lock = threading.Lock()
         self._unpacked: BinaryIO | None = None
         self._locate = functools.cache(self._verify)
 
@@ -78,39 +79,48 @@ class _Archive:
         info.CRC = info.CRC or None
         return cast(zipfile.ZipInfo, info)
 
-    def _pieces(self, record: str) -> Iterator[bytes]:
-        info = self._info(record)
+    @contextlib.contextmanager
+    def _open(self, record: str) -> Iterator[IO[bytes]]:
+        """One at a time: an archive's streams share a position, which some Pythons mishandle."""
         try:
-            with self._archive.open(info) as stream:
-                left = info.file_size
-                while piece := stream.read(PIECE_BYTES):
-                    left -= len(piece)
-                    yield piece
-                if left:
-                    raise EOFError(f"the record {record} ends early")
+            with self._zip_lock, self._archive.open(self._info(record)) as stream:
+                yield stream
         except ZIP_ERRORS as error:
             raise BadCheckpointError(f"it is damaged ({error!s:.200}).") from error
 
     def _read_table(self, record: str) -> bytes:
         _limits.check(f"the size of {record}", self._info(record).file_size, _limits.TABLE_BYTES)
-        return b"".join(self._pieces(record))
+        with self._open(record) as stream:
+            return b"".join(iter(functools.partial(stream.read, PIECE_BYTES), b""))
 
     def _verify(self, record: str) -> tuple[BinaryIO, int]:
-        """Has zipfile check a record, and returns a file and the offset at which it lies there."""
-        info = self._info(record)
-        if info.compress_type == zipfile.ZIP_STORED:
-            collections.deque(self._pieces(record), maxlen=0)
-            shape, byte = (LOCAL_HEADER.size,), np.dtype(np.uint8)
-            header = copy_rows(self._file, info.header_offset, shape, byte, None, slice(None))
-            fields = LOCAL_HEADER.unpack(header.tobytes())
-            return self._file, info.header_offset + LOCAL_HEADER.size + sum(fields)
-        with self._unpacking:  # One storage may hold the whole model, so not into memory.
-            if self._unpacked is None:
-                self._unpacked = self._stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-            start = self._unpacked.tell()
-            self._unpacked.writelines(self._pieces(record))
-            self._unpacked.flush()
-            return self._unpacked, start
+        """Checks a record, and returns a file and the offset at which it lies there."""
+        info, descriptor = self._info(record), self._file.fileno()
+        with self._open(record) as stream:  # This checks its header.
+            if info.compress_type != zipfile.ZIP_STORED:
+                return self._unpack(stream, info.file_size)
+        fields = LOCAL_HEADER.unpack(os.pread(descriptor, LOCAL_HEADER.size, info.header_offset))
+        start = info.header_offset + LOCAL_HEADER.size + sum(fields)
+        if (end := start + info.file_size) > self._size or info.file_size != info.compress_size:
+            raise BadCheckpointError(f"it is damaged: the record {record} ends early.")
+        checksum = 0
+        for place in range(start, end, PIECE_BYTES) if info.CRC else ():
+            piece = os.pread(descriptor, min(PIECE_BYTES, end - place), place)
+            checksum = zlib.crc32(piece, checksum)
+        if checksum != (info.CRC or 0):
+            raise BadCheckpointError(f"it is damaged (Bad CRC-32 for the record {record}).")
+        return self._file, start
+
+    def _unpack(self, stream: IO[bytes], size: int) -> tuple[BinaryIO, int]:
+        """Not into memory, since one storage may hold the whole model."""
+        if self._unpacked is None:
+            self._unpacked = self._stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        start = self._unpacked.tell()
+        shutil.copyfileobj(stream, self._unpacked, PIECE_BYTES)
+        self._unpacked.flush()
+        if self._unpacked.tell() != start + size:
+            raise EOFError("a record ends early")
+        return self._unpacked, start
 
     def _tensor(self, name: str, view: _pickle.View) -> LazyTensor:
         dtype, record = jnp.dtype(view.storage.dtype), f"data/{view.storage.key}"

@@ -2,9 +2,10 @@
 
 import os
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
+import numpy as np
 from jax.typing import DTypeLike
 
 from jax_rwkv.checkpoint import _adapters, _gguf, _notes, _pth, _safetensors
@@ -14,7 +15,7 @@ from jax_rwkv.checkpoint._replacing import replacing, scratch_file
 from jax_rwkv.checkpoint._rounding import cast
 from jax_rwkv.checkpoint._slots import is_state
 from jax_rwkv.checkpoint._sources import Location, Source, locate
-from jax_rwkv.checkpoint._tensors import BadCheckpointError, Content, LazyTensor
+from jax_rwkv.checkpoint._tensors import BadCheckpointError, Content, LazyTensor, in_memory
 from jax_rwkv.checkpoint._vocabulary import Choice, choose_tokenizer
 from jax_rwkv.models import RWKV, Config
 from jax_rwkv.nn import float_dtype
@@ -42,6 +43,12 @@ def check_destination(path: Path, suffixes: Collection[str] = tuple(WRITERS)) ->
     _suffix(path, suffixes)
     with scratch_file(path):
         pass
+
+
+def write_arrays(arrays: Mapping[str, np.ndarray], path: Path) -> None:
+    """Writes them as they are, straight into `path`."""
+    tensors = {name: in_memory(array) for name, array in arrays.items()}
+    WRITERS[_suffix(path, WRITERS)](Content(tensors, {}), path)
 
 
 def _whole_model(weights: Weights, dtype: DTypeLike | None, check_values: bool) -> Content:

@@ -1,6 +1,7 @@
 """Finding the files that a path or a Hugging Face id stands for."""
 
 import functools
+import itertools
 import os
 import re
 from collections.abc import Callable
@@ -20,7 +21,9 @@ STANDARD_NAMES = (
     "adapter_model.safetensors",
     "adapter_model.bin",
 )
-WEIGHT_SUFFIXES = (".pth", ".safetensors", ".pt", ".ckpt", ".bin", ".st", ".state")
+# A folder's file is taken from the first group that has any.
+SUFFIX_GROUPS = (".pth", ".safetensors", ".pt", ".ckpt", ".bin"), (".st",), (".state",)
+WEIGHT_SUFFIXES = tuple(itertools.chain(*SUFFIX_GROUPS))
 HUB_SCHEME = "hf://"
 HUB_ID = re.compile(r"(?P<repository>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(?:/(?P<file>.+))?")
 
@@ -54,8 +57,8 @@ def _choose(names: list[str]) -> str:
     for standard in STANDARD_NAMES:
         if standard in names:
             return standard
-    candidates = [name for name in names if name.lower().endswith(WEIGHT_SUFFIXES)]
-    if not candidates:
+    groups = ([name for name in names if name.lower().endswith(group)] for group in SUFFIX_GROUPS)
+    if not (candidates := next(filter(None, groups), None)):
         raise BadCheckpointError("it holds no .pth or .safetensors file.")
     if len(candidates) > 1:
         raise BadCheckpointError(

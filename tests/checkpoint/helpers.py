@@ -6,9 +6,8 @@ import json
 import numpy as np
 import safetensors.numpy
 
-from jax_rwkv import tokenizer
-from jax_rwkv.checkpoint import _files, _pth
-from jax_rwkv.checkpoint._tensors import Content, in_memory
+from jax_rwkv import checkpoint, tokenizer
+from jax_rwkv.checkpoint import _files
 
 
 def tensors_of(path):
@@ -21,7 +20,8 @@ def write(tensors, path):
     path.parent.mkdir(exist_ok=True)
     tensors = {name: np.ascontiguousarray(x) for name, x in tensors.items()}
     if path.suffix in (".pth", ".bin"):
-        _pth.write(Content({name: in_memory(x) for name, x in tensors.items()}, {}), path)
+        checkpoint.write_arrays(tensors, path.with_suffix(".pth"))
+        path.with_suffix(".pth").rename(path)
     else:
         safetensors.numpy.save_file(tensors, path)
     return path

@@ -213,9 +213,9 @@ KEY = "blocks.0.att.key"
 @pytest.mark.parametrize(
     ("tensors", "message"),
     [
-        ({f"{KEY}.disha": (4, 64)}, "it is a DiSHA adapter"),
-        ({f"{KEY}.init_lora_A": (4, 64)}, "it is a PiSSA adapter"),
-        ({f"{KEY}.lora_magnitude_vector": (64,)}, "it is a DoRA adapter"),
+        ({f"{KEY}.disha": (4, 64)}, "its method is DiSHA"),
+        ({f"{KEY}.init_lora_A": (4, 64)}, "its method is PiSSA"),
+        ({f"{KEY}.lora_magnitude_vector": (64,)}, "its method is DoRA"),
         ({f"{KEY}.lora_A": (4, 64)}, f"it lacks the tensor {KEY}.lora_B"),
         ({f"{KEY}.lora_A": (4, 32), f"{KEY}.lora_B": (64, 4)}, r"must have shapes \(rank, 64\)"),
         ({"emb.lora_A": (4, 64), "emb.lora_B": (256, 4)}, "emb, which is no linear layer"),
@@ -234,9 +234,9 @@ def test_adapters_that_do_not_fit(original, tmp_path, tensors, message):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"init_lora_weights": "pissa_niter_4"}, "it is a PiSSA adapter"),
-        ({"init_lora_weights": "olora"}, "it is a olora adapter"),
-        ({"peft_type": "BONE"}, "it is a DiSHA adapter"),
+        ({"init_lora_weights": "pissa_niter_4"}, "its method is PiSSA"),
+        ({"init_lora_weights": "olora"}, "its method is olora"),
+        ({"peft_type": "BONE"}, "its method is DiSHA"),
         ({"alpha_pattern": {"key": 2}}, "has an alpha_pattern"),
         ({"lora_alpha": "many"}, "lora_alpha must be positive; got many"),
     ],
@@ -252,7 +252,7 @@ def test_other_mistakes(original, base, tmp_path):
     broken = write({n: x * np.nan for n, x in random_states().items()}, tmp_path / "nan.pth")
     (tmp_path / "init_pissa.pth").touch()
     for source, options, message in [
-        (original, {"adapter": lora}, "PiSSA adapter, to judge by the init_pissa.pth beside it"),
+        (original, {"adapter": lora}, "PiSSA, to judge by the init_pissa.pth beside it"),
         (original, {"adapter": original}, "it is a whole model"),
         (original, {"adapter": [state, state]}, "as another adapter does"),
         (original, {"adapter": broken}, "nan.pth: .* holds NaN"),

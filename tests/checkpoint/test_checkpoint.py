@@ -5,6 +5,7 @@ import math
 import os
 import subprocess
 import sys
+import time
 import zipfile
 
 import jax
@@ -222,3 +223,22 @@ def test_the_safetensors_library_reads_what_is_saved(original, tmp_path):
     checkpoint.convert(original, tmp_path / "copy.safetensors")
     saved = safetensors.numpy.load_file(tmp_path / "copy.safetensors")
     jax.tree.map(np.testing.assert_array_equal, saved, tensors_of(original))
+
+
+@pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+def test_threads_never_share_the_archive(original, tmp_path, monkeypatch, compression):
+    """Python 3.12's zipfile seeks from wherever another stream has left the file."""
+    with zipfile.ZipFile(original) as source, zipfile.ZipFile(tmp_path / "a.pth", "w") as copy:
+        for name in source.namelist():
+            copy.writestr(name, source.read(name), compression)
+    expected, streams, open_record = checkpoint.load(original), [], zipfile.ZipFile.open
+
+    def open_alone(archive, record):
+        assert all(stream.closed for stream in streams)
+        streams.append(stream := open_record(archive, record))
+        time.sleep(0.001)
+        return stream
+
+    monkeypatch.setattr(zipfile.ZipFile, "open", open_alone)
+    monkeypatch.setattr(os, "cpu_count", lambda: 8)
+    jax.tree.map(np.testing.assert_array_equal, checkpoint.load(tmp_path / "a.pth"), expected)

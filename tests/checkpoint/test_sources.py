@@ -79,6 +79,12 @@ def test_older_fla_files_stack_the_shifts(reference_dir, assert_loads_as, tmp_pa
     assert_loads_as(tmp_path, "tiny-v7")
 
 
+def test_a_folders_model_goes_before_its_st_and_state_files(original, assert_loads_as, tmp_path):
+    shutil.copyfile(original, tmp_path / "a.pth")
+    (tmp_path / "a.st").touch(), (tmp_path / "a.state").touch()
+    assert_loads_as(tmp_path, "random-v7")
+
+
 def test_shards(sharded, assert_loads_as):
     assert_loads_as(sharded, "tiny-v4")
     assert_loads_as(sharded / "model.safetensors.index.json", "tiny-v4")
