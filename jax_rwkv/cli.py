@@ -8,13 +8,15 @@ from collections.abc import Sequence
 
 import jax
 
-from jax_rwkv._commands import common, convert, generate, info, prepare, train
+from jax_rwkv._commands import chat, common, convert, generate, info, prepare, serve, train
 from jax_rwkv._extras import require_nn
 
 COMMANDS = {
     "train": train,
     "prepare": prepare,
     "generate": generate,
+    "chat": chat,
+    "serve": serve,
     "convert": convert,
     "info": info,
 }

@@ -38,7 +38,7 @@ def each(paths):
 
 def given(page):
     """What a page takes for granted: the names that it uses, and files in the current folder."""
-    if page.name == "generation.md":
+    if page.name in ("generation.md", "serving.md"):
         save_constant_model("model.pth", 65536, range(8))  # It soon picks 0, which ends a text.
     if page.name == "mm8.md":
         x, weight = np.ones((2, 8), np.float32), np.eye(8, dtype=np.float32)
