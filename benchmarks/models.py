@@ -73,10 +73,10 @@ def train(work: Work) -> Result:
     trainer, losses = Trainer(model, training.optimizer(1e-4)), []
     del model
     tokens = _tokens(work, extra=1)
-    result = _time(lambda: losses.append(trainer.step(tokens)), work.batch * work.tokens)
+    result = _time(lambda: losses.append(float(trainer.step(tokens))), work.batch * work.tokens)
     if not losses[-1] < losses[0]:
         raise ArithmeticError(f"the loss on one batch went from {losses[0]} to {losses[-1]}")
-    parts = {} if work.remat else profile.breakdown(lambda: trainer.step(tokens))
+    parts = {} if work.remat else profile.breakdown(lambda: float(trainer.step(tokens)))
     return result | {"limit": limit, "breakdown_ms": parts}
 
 

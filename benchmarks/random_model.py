@@ -1,6 +1,7 @@
 """An RWKV-7 of any size with random weights, made in seconds."""
 
 import functools
+import itertools
 from typing import Any
 
 import jax
@@ -23,13 +24,13 @@ def _draw(seed: int, shape: tuple[int, ...], dtype: Any) -> jax.Array:
 def random_model(config: Config, param_dtype: Any, quantize: bool = False, **options: Any) -> RWKV:
     """With `quantize`, as `checkpoint.load` would give it, without gigabytes going to a file."""
     model = abstract_model(config, {"dtype": jnp.bfloat16, "param_dtype": param_dtype, **options})
-    for seed, (_, node) in enumerate(list(nnx.iter_graph(model))):
+    seeds = itertools.count()
+    for _, module in list(nnx.iter_modules(model)) if quantize else ():
+        for name, layer in list(vars(module).items()):
+            if isinstance(layer, nnx.Linear):  # One at a time, so that memory has no higher peak.
+                matrix = jax_rwkv.quantize(_draw(next(seeds), layer.kernel.shape, param_dtype))
+                setattr(module, name, QuantizedLinear(matrix, layer, None))
+    for _, node in list(nnx.iter_graph(model)):
         if isinstance(node, nnx.Param):
-            node.set_value(_draw(seed, node.shape, node.dtype))
-    if quantize:
-        for _, module in list(nnx.iter_modules(model)):
-            for name, layer in list(vars(module).items()):
-                if isinstance(layer, nnx.Linear):
-                    matrix = jax_rwkv.quantize(layer.kernel[...])
-                    setattr(module, name, QuantizedLinear(matrix, layer, None))
+            node.set_value(_draw(next(seeds), node.shape, node.dtype))
     return model

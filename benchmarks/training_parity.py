@@ -21,10 +21,9 @@ import numpy as np
 import optax
 from flax import nnx
 
-from jax_rwkv import tokenizer
-from jax_rwkv.data import Batches, read_standard_library, tokenize
+from jax_rwkv import data, tokenizer
 from jax_rwkv.models import RWKV, Config
-from jax_rwkv.training import next_token_loss, optimizer, parameters_of, schedule
+from jax_rwkv.training import loss, optimizer, schedule
 
 TOLERANCE = 0.02
 WINDOW = 10
@@ -65,10 +64,19 @@ def build(args: argparse.Namespace, implementation: Any) -> RWKV:
     )
 
 
-def lower_gradient(args: argparse.Namespace, model: RWKV) -> jax.stages.Lowered:
-    tokens = jax.ShapeDtypeStruct((args.batch_size, args.sequence_length + 1), jnp.int32)
+def parameters_of(model: RWKV) -> dict[str, Any]:
+    return nnx.to_pure_dict(nnx.state(model))
+
+
+def next_token_loss(graph: nnx.GraphDef[RWKV], parameters: Any, batch: data.Batch) -> jax.Array:
+    return loss(
+        nnx.merge(graph, parameters), batch.tokens, weights=batch.weights, reset=batch.resets
+    )
+
+
+def lower_gradient(model: RWKV, batch: data.Batch) -> jax.stages.Lowered:
     gradient = jax.value_and_grad(partial(next_token_loss, nnx.graphdef(model)))
-    return jax.jit(gradient).lower(parameters_of(model), tokens)
+    return jax.jit(gradient).lower(parameters_of(model), batch)
 
 
 def lower_update(recipe: optax.GradientTransformation, model: RWKV) -> jax.stages.Lowered:
@@ -83,21 +91,21 @@ def lower_update(recipe: optax.GradientTransformation, model: RWKV) -> jax.stage
     return jax.jit(update, donate_argnums=(0, 1)).lower(parameters, moments, parameters)
 
 
-def train(gradient: Any, update: Any, initial: Any, batches: list[np.ndarray]) -> dict[str, Any]:
+def train(gradient: Any, update: Any, initial: Any, batches: list[data.Batch]) -> dict[str, Any]:
     parameters, moments = jax.device_put(initial, may_alias=False)
     losses = []
     for batch in batches:
-        loss, gradients = gradient(parameters, batch)
+        value, gradients = gradient(parameters, batch)
         parameters, moments = update(parameters, moments, gradients)
-        losses.append(loss)
+        losses.append(value)
         if len(losses) == 1:  # The first step loads the kernels.
             jax.block_until_ready(parameters)
             start = time.perf_counter()
     jax.block_until_ready(parameters)
     seconds = time.perf_counter() - start
     return {
-        "tokens_per_second": (len(batches) - 1) * batches[0][:, 1:].size / seconds,
-        "losses": [float(loss) for loss in jax.device_get(losses)],
+        "tokens_per_second": (len(batches) - 1) * batches[0].weights.size / seconds,
+        "losses": [float(value) for value in jax.device_get(losses)],
     }
 
 
@@ -137,16 +145,18 @@ def main() -> int:
     device = jax.devices()[0].device_kind
     log(f"{device}, jax {jax.__version__}: {args.layers} x {args.width}, bfloat16")
     recipe = optimizer(schedule(args.learning_rate, args.steps, warmup_steps=args.steps // 4))
-    tokens = tokenize(read_standard_library().documents, tokenizer.load("bytes"))
-    source = Batches(tokens, args.batch_size, args.sequence_length)
-    batches = [source.random(args.seed, step) for step in range(args.steps)]
+    library = data.load(None, tokenizer.load("bytes"))
+    loader = data.Loader(library, args.batch_size, args.sequence_length, seed=args.seed)
+    batches = [next(loader) for _ in range(args.steps)]
 
     # XLA compiles without the interpreter lock, so everything compiles while the model is built.
     with ThreadPoolExecutor() as pool:
         compiling = []
         for name in args.implementations:
             abstract = nnx.eval_shape(partial(build, args, name))
-            compiling.append(pool.submit(lower_gradient(args, abstract).compile, COMPILER_OPTIONS))
+            compiling.append(
+                pool.submit(lower_gradient(abstract, batches[0]).compile, COMPILER_OPTIONS)
+            )
         compiling.append(pool.submit(lower_update(recipe, abstract).compile))
         log("traced")
         parameters = parameters_of(build(args, "xla"))

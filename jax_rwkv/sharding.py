@@ -1,7 +1,7 @@
 """Lays a model over a mesh of devices. XLA's partitioner derives all communication from that.
 
 A module names the axes of its matrices in `logical_axes`, by attribute. `RULES` gives each name a
-mesh axis. Vectors are small, and every device has them whole.
+mesh axis. Vectors are small, and every device has them whole. docs/scaling.md is the manual.
 """
 
 import functools

@@ -133,9 +133,7 @@ class RWKV(nnx.Module):
 
         It is the empty state, unless the model has a tuned one.
         """
-        start = tuple(block._initial_state() for block in self.blocks)
-        rows: State = jax.tree.map(lambda x: jnp.broadcast_to(x, (batch_size, *x.shape[1:])), start)
-        return rows
+        return tuple(block.initial_state(batch_size) for block in self.blocks)
 
     def __call__(
         self,

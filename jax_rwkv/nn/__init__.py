@@ -6,7 +6,12 @@ require_nn()
 
 from jax_rwkv.nn import rwkv4, rwkv5, rwkv6, rwkv7
 from jax_rwkv.nn._hyper_connection import HyperConnection, merge_streams, widen_streams
-from jax_rwkv.nn._layers import Block as Block, LogicalAxes as LogicalAxes, TunedState as TunedState
+from jax_rwkv.nn._layers import (
+    Block as Block,
+    LogicalAxes as LogicalAxes,
+    TimeMix as TimeMix,
+    TunedState as TunedState,
+)
 from jax_rwkv.nn._linear import (
     LoRALinear as LoRALinear,
     QuantizedLinear as QuantizedLinear,

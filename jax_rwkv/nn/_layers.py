@@ -127,8 +127,15 @@ class Layer(nnx.Module, Generic[StateT]):
         """The state before any token, as arrays."""
         raise NotImplementedError
 
+    def initial_state(self, batch_size: int) -> StateT:
+        """What `state=None` stands for: the empty state, unless the layer has a tuned one."""
+        rows: StateT = jax.tree.map(
+            lambda x: jnp.broadcast_to(x, (batch_size, *x.shape[1:])), self._initial_state()
+        )
+        return rows
+
     def _initial_state(self) -> StateT:
-        """What `state=None` stands for, with batch 1."""
+        """With batch 1."""
         return self.empty_state(1)
 
     @property

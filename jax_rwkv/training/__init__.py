@@ -1,19 +1,36 @@
-"""Training RWKV models. docs/training.md is the manual."""
+"""Training RWKV models, and networks like them. docs/training.md is the manual."""
 
 from jax_rwkv._extras import require_nn
 
 require_nn()
 
+from jax_rwkv.data import Batch
 from jax_rwkv.training._adapters import add_lora, add_tuned_state
-from jax_rwkv.training._devices import DataParallel as DataParallel, OneDevice as OneDevice
+from jax_rwkv.training._checkpoints import Checkpoints
+from jax_rwkv.training._evaluation import Evaluation, evaluate
+from jax_rwkv.training._job import Job
 from jax_rwkv.training._loss import loss
-from jax_rwkv.training._optimizer import optimizer, schedule as schedule
-from jax_rwkv.training._progress import Progress as Progress
-from jax_rwkv.training._resume import Checkpoints as Checkpoints, fingerprint as fingerprint
-from jax_rwkv.training._trainer import (
-    Trainer as Trainer,
-    next_token_loss as next_token_loss,
-    parameters_of as parameters_of,
-)
+from jax_rwkv.training._optimizer import optimizer, schedule
+from jax_rwkv.training._output import Output
+from jax_rwkv.training._run import Outcome, run
+from jax_rwkv.training._train import Trained, train
+from jax_rwkv.training._trainer import Trainer
 
-__all__ = ["add_lora", "add_tuned_state", "loss", "optimizer"]
+__all__ = [
+    "Batch",
+    "Checkpoints",
+    "Evaluation",
+    "Job",
+    "Outcome",
+    "Output",
+    "Trained",
+    "Trainer",
+    "add_lora",
+    "add_tuned_state",
+    "evaluate",
+    "loss",
+    "optimizer",
+    "run",
+    "schedule",
+    "train",
+]

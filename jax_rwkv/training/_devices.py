@@ -1,83 +1,87 @@
-"""Where a run's arrays live. XLA's partitioner derives all communication from that."""
+"""Joins a job's processes, and chooses its mesh."""
 
-from collections.abc import Sequence
+import collections
+import os
+import re
 from typing import Any
 
 import jax
-import numpy as np
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
-from jax.typing import ArrayLike
+from jax.sharding import Mesh
 
-from jax_rwkv.data import PADDING
-
-AXIS = "data"
+from jax_rwkv import sharding
+from jax_rwkv.training._job import Job
+from jax_rwkv.training._output import Output
 
 
-class OneDevice:
-    """Leaves every array where JAX puts it."""
-
-    def shardings(self, tree: Any) -> Any:
-        return None
-
-    def place(self, tree: Any, *, whole: bool = False) -> Any:
-        return tree
-
-    def for_use(self, parameters: Any) -> Any:
-        return parameters
-
-    def place_rows(self, tokens: ArrayLike) -> ArrayLike:
-        return tokens
-
-    def gather(self, tree: Any) -> Any:
-        return tree
-
-
-class DataParallel(OneDevice):
-    """Splits each batch's rows over `devices`, which may belong to several processes.
-
-    Every process must make the same calls, with the same values.
-    """
-
-    def __init__(self, devices: Sequence[Any], *, shard_parameters: bool = False) -> None:
-        self._mesh = Mesh(np.array(devices), (AXIS,), axis_types=(AxisType.Auto,))
-        self._replicated = NamedSharding(self._mesh, PartitionSpec())
-        self._shard_parameters = shard_parameters
-
-    def shardings(self, tree: Any) -> Any:
-        """For parameters, or for the optimiser's moments, which have their shapes."""
-        return jax.tree.map(lambda x: NamedSharding(self._mesh, self._spec(x.shape)), tree)
-
-    def place(self, tree: Any, *, whole: bool = False) -> Any:
-        if whole:
-            return jax.tree.map(lambda x: _from_local(x, self._replicated), tree)
-        return jax.tree.map(_from_local, tree, self.shardings(tree))
-
-    def for_use(self, parameters: Any) -> Any:
-        """Within a step. Left to itself, XLA would move activations to the shards, logits too."""
-        return jax.lax.with_sharding_constraint(parameters, self._replicated)
-
-    def place_rows(self, tokens: ArrayLike) -> ArrayLike:
-        """Rows of padding, which the loss ignores, make any batch divide evenly."""
-        rows = np.asarray(tokens)
-        rows = np.pad(rows, [(0, -len(rows) % self._mesh.size), (0, 0)], constant_values=PADDING)
-        return _from_local(rows, NamedSharding(self._mesh, PartitionSpec(AXIS)))
-
-    def gather(self, tree: Any) -> Any:
-        """Whole arrays, on this process's first device."""
-        replicate = jax.jit(lambda x: x, out_shardings=self._replicated)
-        return jax.tree.map(
-            lambda x: (x if x.is_fully_replicated else replicate(x)).addressable_data(0), tree
+def connect(job: Job, output: Output) -> None:
+    """Starts jax.distributed, if asked to. Nothing may have used a device yet."""
+    address, count, index = by_hand = job.coordinator, job.processes, job.process_id
+    if by_hand == (None, None, None) and not job.distributed:
+        return
+    if None in by_hand and not job.distributed:
+        raise ValueError("--coordinator, --processes and --process-id go together.")
+    if address is not None and not re.fullmatch(r".+:\d+", address):
+        raise ValueError(f"--coordinator must be HOST:PORT; got {address!r}.")
+    if count is not None and index is not None and index >= count:
+        raise ValueError(f"--process-id counts from 0, so it must be below {count}.")
+    try:
+        jax.distributed.initialize(
+            *by_hand,
+            local_device_ids=_gpus_of_a_slurm_node(output) if job.distributed else None,
+            cluster_detection_method=None if job.distributed else "deactivate",
         )
-
-    def _spec(self, shape: tuple[int, ...]) -> PartitionSpec:
-        """A matrix is split along its first axis that divides evenly. Vectors are not worth it."""
-        even = [axis for axis, size in enumerate(shape) if size % self._mesh.size == 0]
-        if not self._shard_parameters or len(shape) != 2 or not even:
-            return PartitionSpec()
-        return PartitionSpec(*[None] * even[0], AXIS)
+    except ValueError as error:
+        raise ValueError(
+            f"JAX detected no cluster ({error}) Pass --coordinator, --processes and --process-id."
+        ) from error
 
 
-def _from_local(x: ArrayLike, sharding: NamedSharding) -> jax.Array:
-    # Unlike device_put, this does not send the processes' copies around to compare them.
-    whole = np.asarray(x)
-    return jax.make_array_from_callback(whole.shape, sharding, whole.__getitem__)
+def _gpus_of_a_slurm_node(output: Output) -> list[int] | None:
+    """JAX gives each Slurm task one GPU. A task that is alone on its node should have them all."""
+    setting = os.environ.get
+    tasks, nodes = setting("SLURM_NTASKS"), setting("SLURM_STEP_NUM_NODES", setting("SLURM_NNODES"))
+    if tasks is None or tasks != nodes or setting("JAX_LOCAL_DEVICE_IDS"):
+        return None
+    if visible := setting("CUDA_VISIBLE_DEVICES"):
+        return list(range(len(visible.split(","))))
+    if count := setting("SLURM_GPUS_ON_NODE"):
+        return list(range(int(count)))
+    output.warn(
+        "Slurm names no GPUs for this task, so JAX takes one at most. For more, set "
+        "JAX_LOCAL_DEVICE_IDS=0,1,..., or start a task for each GPU."
+    )
+    return None
+
+
+def choose_mesh(job: Job) -> Mesh | None:
+    """None for a single device."""
+    if isinstance(job.mesh, Mesh):
+        sharding.check_mesh(job.mesh)
+        return job.mesh
+    devices = _devices(job)
+    sizes = job.mesh or {sharding.FSDP if job.shard_parameters else sharding.DATA: len(devices)}
+    if unknown := set(sizes) - set(sharding.MESH_AXES):
+        raise ValueError(f"--mesh has the axes data, fsdp and model; got {min(unknown)!r}.")
+    mesh = sharding.make_mesh(**sizes, devices=devices)
+    return mesh if mesh.size > 1 else None
+
+
+def describe(mesh: Mesh | None) -> str:
+    if mesh is None:
+        return str(jax.devices()[0].device_kind)
+    where = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
+    sizes = {axis: size for axis, size in mesh.shape.items() if size > 1}
+    parameters = "replicated" if set(sizes) <= {sharding.DATA} else "sharded"
+    layout = ",".join(f"{axis}={size}" for axis, size in sizes.items())
+    kind = mesh.devices.flat[0].device_kind
+    return f"{mesh.size} x {kind}{where}, parameters {parameters} ({layout})"
+
+
+def _devices(job: Job) -> list[Any]:
+    by_process = collections.defaultdict(list)
+    for device in jax.devices():
+        by_process[device.process_index].append(device)
+    fewest = min(map(len, by_process.values()))
+    if job.devices and job.devices > fewest:
+        raise ValueError(f"--devices is {job.devices}, but JAX sees only {fewest} in a process.")
+    return [device for own in by_process.values() for device in own[: job.devices]]

@@ -1,104 +1,178 @@
 """The training step."""
 
-from collections.abc import Iterable
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from flax import nnx
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
-from jax_rwkv.models import RWKV
-from jax_rwkv.training import _loss
-from jax_rwkv.training._devices import OneDevice
+from jax_rwkv import sharding
+from jax_rwkv.data import Batch
+from jax_rwkv.models import Network, check_network
+from jax_rwkv.nn import checked_size
+from jax_rwkv.training import _loss, _rows
+from jax_rwkv.training._optimizer import in_float32, widened
 
 # On products this large cuBLAS is as fast, and tuning Triton's would be most of the compilation.
 GPU_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
+# What a network's own layers change in a call: dropout's counter and a batch norm's means.
+CARRIED = nnx.Any(nnx.RngCount, nnx.BatchStat)
+
+Learned = dict[str, Any]
 
 
-def parameters_of(model: RWKV) -> dict[str, Any]:
-    # Plain dictionaries cross a jit boundary without running any Python per leaf.
-    return nnx.to_pure_dict(nnx.state(model))
-
-
-def next_token_loss(
-    graph: nnx.GraphDef[RWKV], parameters: Any, tokens: jax.Array, *frozen: Any
-) -> jax.Array:
-    return _loss.loss(nnx.merge(graph, parameters, *frozen), tokens)
+def compiler_options() -> dict[str, Any] | None:
+    return GPU_OPTIONS if jax.default_backend() == "gpu" else None
 
 
 class Trainer:
-    """Takes over a model's `trainable` parameters. `model()` hands back the result.
+    """Takes over `model`, and changes its `trainable` parameters. `model()` hands it back.
 
-    With `devices`, a `DataParallel`, the same step runs on all of them.
+    Args:
+      model: an `RWKV`, or any `models.Network`. An abstract one can only be compiled.
+      optimizer: such as `training.optimizer(rate)`. It works in float32, on 16-bit parameters too.
+      trainable: a filter, such as `add_lora` returns.
+      mesh: to lay the model and the rows over; by default the one that the model is on, if any.
+      accumulate: splits each batch into this many pieces, which take turns, to save memory.
+      max_logit_penalty: as for `loss`.
 
     Attributes:
       learned: all that a step changes: those parameters and the optimiser's moments.
+      gradient_norm: of the latest step, before clipping.
     """
+
+    gradient_norm: jax.Array
 
     def __init__(
         self,
-        model: RWKV,
+        model: Network,
         optimizer: optax.GradientTransformation,
         trainable: nnx.filterlib.Filter = nnx.Param,
-        devices: OneDevice | None = None,
+        *,
+        mesh: Mesh | None = None,
+        accumulate: int = 1,
+        max_logit_penalty: float = 0.0,
     ) -> None:
-        self._devices = devices = devices or OneDevice()
-        graph, *states = nnx.split(model, trainable, ...)
-        parameters, frozen = map(nnx.to_pure_dict, states)
-        parameters, self._frozen = devices.place(parameters), devices.place(frozen, whole=True)
+        module = check_network("Trainer", model)
+        self._accumulate = checked_size("Trainer", "accumulate", accumulate)
+        mesh = _rows.mesh_of(module) if mesh is None else mesh
+        if mesh is not None:
+            sharding.place(module, mesh)
+        self._model, self._rows = model, _rows.Rows(mesh)
 
-        def loss_of(parameters: Any, tokens: jax.Array, frozen: Any) -> jax.Array:
-            return next_token_loss(graph, devices.for_use(parameters), tokens, frozen)
+        graph, *states = nnx.split(module, trainable, CARRIED, ...)
+        # Plain dictionaries cross a jit boundary without running any Python per leaf.
+        parameters, carried, self._frozen = map(nnx.to_pure_dict, states)
+        if not parameters:
+            raise ValueError(f"Trainer: the filter {trainable!r} selects nothing in the model.")
+        optimizer = in_float32(optimizer)
+        self.learned: Learned = {
+            "parameters": parameters,
+            "moments": _initial_moments(optimizer, parameters, mesh),
+            **({"carried": carried} if carried else {}),
+        }
 
-        def step(learned: dict[str, Any], tokens: jax.Array, frozen: Any) -> tuple[Any, ...]:
-            parameters, moments = learned["parameters"], learned["moments"]
-            loss, gradients = jax.value_and_grad(loss_of)(parameters, tokens, frozen)
-            norm = optax.tree.norm(gradients)
-            updates, moments = optimizer.update(gradients, moments, parameters)
-            # The old parameters are donated, so this is the last chance to keep NaN out of them.
-            finite = jnp.isfinite(loss) & jnp.isfinite(norm)
-            updates = jax.tree.map(lambda update: jnp.where(finite, update, 0), updates)
-            parameters = optax.apply_updates(parameters, updates)
-            return {"parameters": parameters, "moments": moments}, loss, norm
-
-        self._graph = graph
-        shardings = devices.shardings(jax.eval_shape(optimizer.init, parameters))
-        moments = jax.jit(optimizer.init, out_shardings=shardings)(parameters)
-        self.learned = {"parameters": parameters, "moments": moments}
-        shardings = (devices.shardings(self.learned), None, None)
-        options = GPU_OPTIONS if jax.default_backend() == "gpu" else None
+        step: Any = functools.partial(_step, graph, optimizer, max_logit_penalty)
+        results = None
+        if mesh is not None:
+            whole = NamedSharding(mesh, PartitionSpec())
+            results = jax.tree.map(lambda x: x.sharding, self.learned), whole, whole
+            step = jax.sharding.auto_axes(step, out_sharding=results)
         self._step = jax.jit(
-            step, donate_argnums=0, out_shardings=shardings, compiler_options=options
+            step, donate_argnums=0, out_shardings=results, compiler_options=compiler_options()
         )
-        self._loss_of = jax.jit(loss_of, compiler_options=options)
 
-    def step(self, tokens: ArrayLike) -> float:
-        """Learns from one batch and returns its loss.
+    def step(self, batch: Batch | ArrayLike) -> jax.Array:
+        """Learns from a `Batch`, or from tokens [B, T + 1] as `loss` reads them.
 
-        Raises:
-          FloatingPointError: the loss or a gradient is not finite. The parameters are unchanged.
+        Returns the loss, without waiting for the device. If it or a gradient is not finite, the
+        step changes nothing. Each of several processes passes its `share` of the batch.
         """
-        rows = self._devices.place_rows(tokens)
-        self.learned, *results = self._step(self.learned, rows, self._frozen)
-        loss, norm = map(float, jax.device_get(results))
-        if not np.isfinite([loss, norm]).all():
-            raise FloatingPointError(f"the loss is {loss:.4g} and the gradient norm {norm:.4g}")
+        loss: jax.Array
+        self.learned, loss, self.gradient_norm = self._step(*self._arguments(batch))
         return loss
 
-    def evaluate(self, batches: Iterable[np.ndarray]) -> float:
-        """The mean loss over every target of `batches`."""
-        losses, counts = [], []
-        for tokens in batches:
-            rows = self._devices.place_rows(tokens)
-            losses.append(self._loss_of(self.learned["parameters"], rows, self._frozen))
-            counts.append(np.count_nonzero(tokens[:, 1:] >= 0))
-        return float(np.average(jax.device_get(losses), weights=counts))
+    def compile(self, batch: Batch | ArrayLike) -> jax.stages.Compiled:
+        """Compiles the step for batches like this one. See the result's `memory_analysis()`."""
+        return self._step.lower(*self._arguments(batch)).compile()
 
-    def model(self) -> RWKV:
-        """The model as trained so far, on one device and valid until the next step."""
-        whole = self._devices.gather((self.learned["parameters"], self._frozen))
-        model: RWKV = nnx.merge(self._graph, *whole)
-        return model
+    @property
+    def share(self) -> tuple[int, int]:
+        """(i, n): this process passes the i-th of n equal parts of each batch to `step`."""
+        return self._rows.share
+
+    def model(self) -> Any:
+        """The model as trained so far, on the mesh if there is one. A step makes it invalid."""
+        nnx.update(self._model, self.learned["parameters"], self.learned.get("carried", {}))
+        return self._model
+
+    def _checked(self, batch: Batch | ArrayLike) -> Batch:
+        return _rows.complete(batch, self._model.head.out_features)
+
+    def _arguments(self, batch: Batch | ArrayLike) -> tuple[Any, ...]:
+        return self.learned, self._rows.place(self._checked(batch), self._accumulate), self._frozen
+
+
+def _initial_moments(
+    optimizer: optax.GradientTransformation, parameters: Any, mesh: Mesh | None
+) -> optax.OptState:
+    moments, layouts = jax.eval_shape(optimizer.init, parameters), None
+    if mesh is not None:
+        by_path = dict(jax.tree.leaves_with_path(parameters))
+
+        def layout(path: tuple[Any, ...], moment: Any) -> Any:
+            """A moment lies where its parameter does. Its path ends in the parameter's."""
+            endings = (by_path.get(path[start:]) for start in range(len(path)))
+            alike = (x.sharding for x in endings if x is not None and x.shape == moment.shape)
+            return next(alike, NamedSharding(mesh, PartitionSpec()))
+
+        layouts = jax.tree.map_with_path(layout, moments)
+        moments = jax.tree.map(sharding.put, moments, layouts)
+    if isinstance(jax.tree.leaves(parameters)[0], jax.ShapeDtypeStruct):
+        return moments
+    return jax.jit(optimizer.init, out_shardings=layouts)(parameters)
+
+
+def _step(
+    graph: nnx.GraphDef[Any],
+    optimizer: optax.GradientTransformation,
+    max_logit_penalty: float,
+    learned: Learned,
+    pieces: Any,
+    frozen: Any,
+) -> tuple[Learned, jax.Array, jax.Array]:
+    parameters, carried = learned["parameters"], learned.get("carried", {})
+    total = pieces.weights.sum()
+
+    @functools.partial(jax.value_and_grad, has_aux=True)
+    def of_piece(parameters: Any, carried: Any, piece: Any) -> tuple[jax.Array, Any]:
+        model = nnx.merge(graph, parameters, carried, frozen)
+        tokens, weights, reset = piece
+        loss = _loss.loss(
+            model, tokens, weights=weights, reset=reset, max_logit_penalty=max_logit_penalty
+        )
+        share = weights.sum() / jnp.where(total > 0, total, 1)
+        return share * loss, nnx.to_pure_dict(nnx.state(model, CARRIED))
+
+    def add_piece(sums: Any, piece: Batch) -> tuple[Any, jax.Array]:
+        (loss, carried), gradients = of_piece(parameters, sums[1], piece)
+        return (optax.tree.add(sums[0], widened(gradients)), carried), loss
+
+    if len(pieces.tokens) == 1:
+        (loss, carried), gradients = of_piece(parameters, carried, [x[0] for x in pieces])
+    else:
+        start = optax.tree.zeros_like(widened(parameters)), carried
+        (gradients, carried), losses = jax.lax.scan(add_piece, start, pieces)
+        loss = losses.sum()
+
+    norm = optax.tree.norm(widened(gradients))
+    updates, moments = optimizer.update(gradients, learned["moments"], parameters)
+    after = {"parameters": optax.apply_updates(parameters, updates), "moments": moments}
+    after |= {"carried": carried} if carried else {}
+    # The old values are donated, so this is the last chance to keep NaN out of them.
+    finite = jnp.isfinite(loss) & jnp.isfinite(norm)
+    return optax.tree.where(finite, after, learned), loss, norm

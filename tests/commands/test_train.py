@@ -1,5 +1,6 @@
 """`jax-rwkv train`, as a user runs it."""
 
+import dataclasses
 import functools
 import json
 import re
@@ -16,13 +17,12 @@ import safetensors.numpy
 from checkpoint.test_checkpoint import tensors_of
 from flax import nnx
 
-from jax_rwkv import checkpoint
+from jax_rwkv import checkpoint, cli
 from jax_rwkv._commands import train as train_command
 from jax_rwkv.checkpoint._destination import save_somewhere
 from jax_rwkv.cli import main
 from jax_rwkv.models import RWKV, Config
-from jax_rwkv.training import _resume
-from jax_rwkv.training._trainer import Trainer
+from jax_rwkv.training import Job, Trainer
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -137,7 +137,7 @@ def test_a_killed_run_resumes_to_the_same_losses(tune, monkeypatch):
         if len(seen) == 6 + 5:
             seen.append("killed")
             raise SystemExit  # Nothing catches it, so nothing is saved.
-        seen.append(step(self, tokens))
+        seen.append(float(step(self, tokens)))
         return seen[-1]
 
     monkeypatch.setattr(Trainer, "step", step_until_killed)
@@ -150,16 +150,64 @@ def test_a_killed_run_resumes_to_the_same_losses(tune, monkeypatch):
 
     assert "with another --seed (0, not 1)" in tune("random-v4", f"{flags} --seed 1")[2]
     assert "another --data checksum" in tune("random-v4", f"{flags} --data text.txt")[2]
-    with monkeypatch.context() as later_release:
-        later_release.setattr(_resume, "FORMAT_VERSION", 2)
-        assert "its format version is 1" in tune("random-v4", flags)[2]
+    assert "another --weight-decay" in tune("random-v4", f"{flags} --weight-decay 0")[2]
 
     status, output, _ = tune("random-v4", flags)
     assert status == 0
     assert re.search("resumed: +from step 4", output)
     assert seen[6:] == [*seen[:5], "killed", *seen[4:6]]
     assert Path("resumed.pth").read_bytes() == Path("whole.pth").read_bytes()
-    assert sorted(path.name for path in Path("run").iterdir()) == ["step_4", "step_6"]
+    assert sorted(path.name for path in Path("run").glob("step*")) == ["step_4", "step_6"]
+
+    flags += " --steps 7 --out longer.pth"
+    assert "(6, not 7). To go on to step 7, add --extend" in tune("random-v4", flags)[2]
+    assert re.search("from step 6.*step 7/7", tune("random-v4", f"{flags} --extend")[1], re.DOTALL)
+
+
+def test_a_model_tuned_on_chats_answers_in_the_template(train):
+    answers = {"Fruit?": "Pear.", "Tree?": "Oak."}
+    turns = [
+        [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+        for question, answer in answers.items()
+    ]
+    records = [json.dumps({"messages": messages}) for messages in turns]
+    too_long = json.dumps({"instruction": "long " * 20, "output": "no"})
+    Path("chats.jsonl").write_text("\n".join([*records * 8, too_long]))
+    Path("unseen.jsonl").write_text("\n".join(records))
+    flags = "--data chats.jsonl --eval-data unseen.jsonl --epochs 50 --log log --accumulate 2"
+    status, output, _ = train(f"{TINY} {SHORT} {flags} --implementation reference")
+    assert status == 0
+    assert r"User: Fruit?\n\nAssistant:[[ Pear.\n\n<0>]]" in output
+    assert "1 chat(s) too long" in output
+    assert output.endswith("sample:\nUser: Fruit?\n\nAssistant: Pear.\n")
+
+    steps, evaluations = (
+        [json.loads(line) for line in Path("log", name).read_text().splitlines()]
+        for name in ("metrics.jsonl", "eval.jsonl")
+    )
+    assert [line["step"] for line in steps] == list(range(1, 50 * 4 + 1))
+    assert max(line["rate"] for line in steps) == pytest.approx(0.5 / 32)
+    assert [line["step"] for line in evaluations] == [0, 200]
+    assert evaluations[1]["bytes"] == len(" Pear.\n\n Oak.\n\n")
+    assert evaluations[1]["loss"] < 0.02  # Which takes reading the question.
+
+
+def test_an_adapter_is_saved_alone_and_goes_on_learning(tune):
+    flags = "--tune lora --implementation reference --steps 6"
+    _, first, _ = tune("random-v4", f"{flags} --lora-alpha 32 --adapter-out a.safetensors")
+    _, second, _ = tune("random-v4", f"{flags} --adapter a.safetensors --adapter-out b.pth")
+    assert files() == ["a.safetensors", "b.pth", "data.jsonl", "start.safetensors", "text.txt"]
+    start, middle = held_out_losses(first)
+    resumed, end = held_out_losses(second)
+    assert start > middle == resumed > end
+
+
+def test_the_flags_are_the_fields_of_a_job():
+    flags = vars(cli._parser().parse_args(["train"]))
+    del flags["command"], flags["run"]
+    assert flags == dataclasses.asdict(Job())
+    with pytest.raises(ValueError, match="--batch-size must be a positive integer; got 0"):
+        Job(batch_size=0)
 
 
 def test_divergence_stops_the_run_and_keeps_finite_parameters(train):
@@ -179,6 +227,7 @@ def test_divergence_stops_the_run_and_keeps_finite_parameters(train):
 def test_an_interrupted_run_saves_its_progress(train, monkeypatch, number):
     def interrupted_step(self, tokens):
         signal.raise_signal(number)
+        self.gradient_norm = 1.0
         return 1.0
 
     monkeypatch.setattr(Trainer, "step", interrupted_step)
@@ -207,6 +256,14 @@ def test_an_interrupted_run_saves_its_progress(train, monkeypatch, number):
         ("--from taken.pth --quantize", "--quantize needs --tune lora or state"),
         ("--from taken.pth --lora-rank 4", "--lora-rank needs --tune lora"),
         ("--from taken.pth --layers 3", "fixes the model's sizes; drop --layers"),
+        ("--adapter a.pth", "--adapter and --revision need --from"),
+        ("--adapter-out a.pth", "--adapter-out needs --tune lora or state"),
+        ("--from a --tune lora --adapter-out taken.pth", "Choose another --adapter-out"),
+        ("--from a --tune lora --adapter-out a.pth --out ./a.pth", "must be two files"),
+        ("--steps 3 --epochs 1", "--steps or --epochs, not both"),
+        ("--accumulate 9", "cannot split a --batch-size of 8"),
+        ("--eval-data absent.txt", "absent.txt: there is no such file"),
+        ("--mesh fsdp=3", "must multiply to the number of devices, which is 1"),
         ("--devices 99", "--devices is 99, but JAX sees only"),
         ("--processes 2", "--coordinator, --processes and --process-id go together"),
         ("--coordinator 127.0.0.1 --processes 2 --process-id 0", "must be HOST:PORT"),
@@ -222,7 +279,17 @@ def test_mistakes_are_reported_before_training(train, arguments, message):
     assert files() == ["taken.pth", "text.txt"]
 
 
-@pytest.mark.parametrize("flag", ["--steps 0", "--steps 1.5", "--learning-rate nan", "--seed -1"])
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "--steps 0",
+        "--steps 1.5",
+        "--learning-rate nan",
+        "--seed -1",
+        "--mesh tp=2",
+        "--mesh data=2,data=4",
+    ],
+)
 def test_bad_numbers(train, capsys, flag):
     with pytest.raises(SystemExit, match="2"):
         train(flag)

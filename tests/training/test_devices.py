@@ -11,17 +11,20 @@ import subprocess
 import sys
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from checkpoint.test_checkpoint import tensors_of
 from flax import nnx
+from jax.sharding import AxisType
+from test_sharding import cube
 
-from jax_rwkv import training
+from jax_rwkv import checkpoint, sharding, training
 from jax_rwkv._commands import train as train_command
 from jax_rwkv.cli import main
 from jax_rwkv.models import RWKV, Config
-from jax_rwkv.training._devices import DataParallel
-from jax_rwkv.training._trainer import Trainer
+from jax_rwkv.training import Job, Output, Trainer, _devices
 
 pytestmark = [
     pytest.mark.usefixtures("quick_compilation"),
@@ -30,7 +33,7 @@ pytestmark = [
 
 STEPS = 6
 FLAGS = (
-    f"train --data text.txt --layers 1 --width 32 --head-size 32 --steps {STEPS} --batch-size 6 "
+    f"train --data text.txt --layers 1 --width 32 --head-size 16 --steps {STEPS} --batch-size 6 "
     "--sequence-length 8 --implementation reference --checkpoint-every 2"
 ).split()
 
@@ -38,11 +41,11 @@ FLAGS = (
 PROCESS = """
 import os, signal, sys
 from jax_rwkv.cli import main
-from jax_rwkv.training._trainer import Trainer
+from jax_rwkv.training import Trainer
 
 step, losses = Trainer.step, []
 def telling_step(self, tokens):
-    losses.append(step(self, tokens))
+    losses.append(float(step(self, tokens)))
     print("exact loss", losses[-1], file=sys.stderr)
     if str(len(losses)) == os.environ["SIGNAL_AFTER"]:
         signal.raise_signal(signal.SIGTERM)
@@ -58,7 +61,7 @@ def train_here(folder, flags, *, sample=False):
     step, losses, output = Trainer.step, [], io.StringIO()
 
     def telling_step(self, tokens):
-        losses.append(step(self, tokens))
+        losses.append(float(step(self, tokens)))
         return losses[-1]
 
     with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(output):
@@ -132,11 +135,11 @@ def test_one_device_eight_devices_and_two_processes_learn_the_same(folder, capsy
     assert_same_model(folder / "eight.pth", folder / "one.pth")
 
     # The second process makes two mistakes. Then only it gets a signal; both stop, and one saves.
-    flags = "--shard-parameters --checkpoints run --out two.pth"
+    flags = "--mesh data=2,fsdp=2,model=2 --accumulate 2 --checkpoints run --out two.pth"
     first, second = train_in_two_processes(
         folder, ["", "", flags], ["--data absent.txt", "--seed 1", flags], signal_after=("", "3")
     )
-    assert "Process 1 could not start" in first[1]
+    assert "Process 1 failed" in first[1]
     assert "absent.txt: there is no such file" in second[1]
     for _, errors in (first, second):
         assert re.findall(r"status (\d+)", errors) == ["1", "1", str(128 + signal.SIGTERM)], errors
@@ -161,13 +164,11 @@ def test_one_device_eight_devices_and_two_processes_learn_the_same(folder, capsy
 def test_sharded_training_on_the_kernels_moves_parameters_and_no_activations():
     config = Config(version=7, vocab_size=64, num_layers=1, width=32, head_size=32)
     model = RWKV(config, implementation="cuda", rngs=nnx.Rngs(0))
-    devices = DataParallel(jax.devices(), shard_parameters=True)
-    trainer = Trainer(model, training.optimizer(1e-3), devices=devices)
+    trainer = Trainer(model, training.optimizer(1e-3), mesh=sharding.make_mesh(fsdp=8))
     arrays = jax.tree.leaves(trainer.learned)
     assert sum(x.addressable_data(0).nbytes for x in arrays) < sum(x.nbytes for x in arrays) / 6
 
-    rows = devices.place_rows(np.ones((24, 20), np.int32))
-    text = trainer._step.lower(trainer.learned, rows, {}).compile().as_text()
+    text = trainer.compile(np.ones((24, 20), np.int32)).as_text()
     assert 'target="jax_rwkv_wkv7_backward"' in text
     assert not re.search("all-to-all|collective-permute", text)
     moved = "".join(re.findall(r"= (.*?) (?:all-gather|all-reduce|reduce-scatter)\S*\(", text))
@@ -175,3 +176,48 @@ def test_sharded_training_on_the_kernels_moves_parameters_and_no_activations():
     sizes = {math.prod(shape) for shape in shapes}
     assert sizes
     assert sizes <= {x.size for x in arrays}
+
+
+@pytest.mark.parametrize("remat", [False, True])
+def test_no_device_keeps_every_blocks_gathered_matrices(remat):
+    """With few tokens, what a step needs beside its arguments is mostly weights."""
+    config = Config(version=4, vocab_size=8, num_layers=8, width=64)
+    options = {"param_dtype": jnp.float32, "implementation": "reference"}
+    model = checkpoint.abstract_model(config, options | {"scan_layers": True, "remat": remat})
+    size = sum(4 * x.size for x in jax.tree.leaves(model))
+    trainer = Trainer(model, optax.sgd(0.1), mesh=sharding.make_mesh(fsdp=8))
+    plan = trainer.compile(np.ones((8, 3), np.int32)).memory_analysis()
+    assert plan.temp_size_in_bytes < 0.8 * size
+
+
+def test_8_bit_lora_on_a_mesh_has_one_devices_losses(reference_dir):
+    tokens, losses = np.random.default_rng(0).integers(256, size=(4, 9)), []
+    for mesh in (None, cube(AxisType.Explicit)):
+        path = reference_dir / "checkpoints/random-v4.pth"
+        model = checkpoint.load(path, jnp.float32, True, implementation="xla", mesh=mesh)
+        model.scan_layers = True
+        trainer = Trainer(model, optax.sgd(1.0), training.add_lora(model, 2, rngs=nnx.Rngs(0)))
+        losses.append([float(trainer.step(tokens)) for _ in range(3)])
+    assert losses[0][2] < losses[0][0] - 0.1
+    np.testing.assert_allclose(*losses, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("environment", "expected", "warns"),
+    [
+        ({"CUDA_VISIBLE_DEVICES": "2,3,6"}, [0, 1, 2], False),
+        ({"SLURM_GPUS_ON_NODE": "2"}, [0, 1], False),
+        ({}, None, True),
+        ({"JAX_LOCAL_DEVICE_IDS": "1"}, None, False),
+        ({"SLURM_NTASKS": "8", "CUDA_VISIBLE_DEVICES": "0,1,2,3"}, None, False),
+    ],
+)
+def test_a_slurm_task_alone_on_its_node_takes_all_its_gpus(
+    monkeypatch, environment, expected, warns
+):
+    calls, warnings = [], []
+    two_nodes = {"SLURM_NTASKS": "2", "SLURM_STEP_NUM_NODES": "2"}
+    monkeypatch.setattr(os, "environ", two_nodes | environment)
+    monkeypatch.setattr(jax.distributed, "initialize", lambda *_, **given: calls.append(given))
+    _devices.connect(Job(distributed=True), Output(warn=warnings.append))
+    assert (calls[0]["local_device_ids"], bool(warnings)) == (expected, warns)
