@@ -81,7 +81,6 @@ def infer_config(tensors: Tensors) -> Config:
     signs = VERSIONS[version]
     num_layers = len({match[1] for name in tensors if (match := re.match(r"blocks\.(\d+)", name))})
     vocab_size, width = matrix_shape("emb.weight")
-    _limits.check("the number of its layers", num_layers, _limits.LAYERS)
     _limits.check("its width", width, _limits.WIDTH)
     sizes = {"ffn_width": matrix_shape("blocks.0.ffn.key.weight")[0]}
     if signs.by_head:

@@ -1,6 +1,7 @@
 """What a file may ask for. Each limit is checked before the time or memory is spent."""
 
 import json
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,12 @@ WIDTH = 2**16
 TENSORS = 2**14
 AXES = 8
 NAME_LENGTH = 512
-TABLE_BYTES = 2**22  # Of what describes tensors: a pickle, a zip's index or JSON.
+TABLE_BYTES = 2**21  # Of what describes tensors: a pickle, a zip's index or JSON.
 OPCODES = 400_000
 # Tied, repeated or compressed weights take more memory than file, but not this many times more.
 EXPANSION = 16
 SMALL_BYTES = 2**20
+LAYER = re.compile(r"(?:blocks|layers)\.(\d+)")
 
 
 def check(what: str, size: int, limit: int) -> None:
@@ -29,6 +31,8 @@ def check(what: str, size: int, limit: int) -> None:
 def check_names(names: Collection[str]) -> None:
     check("the number of its tensors", len(names), TENSORS)
     check("the length of a tensor's name", max(map(len, names), default=0), NAME_LENGTH)
+    layers = {match[1] for match in map(LAYER.search, names) if match}
+    check("the number of its layers", len(layers), LAYERS)
 
 
 def check_expansion(what: str, size: int, file_size: int) -> None:

@@ -5,13 +5,14 @@ hash a tuple for ever or overflow the C stack. Here each opcode takes a bounded 
 are hashed, and nothing is imported or called.
 """
 
+import collections
 import enum
 import math
 import pickle
 import pickletools
 import struct
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from jax_rwkv.checkpoint import _limits
@@ -37,7 +38,7 @@ OTHER_KEY = "<not a name>"
 _LITERALS = {
     *("INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT", "NONE"),
     *("UNICODE", "BINUNICODE", "SHORT_BINUNICODE", "BINUNICODE8", "BYTEARRAY8"),
-    *("STRING", "BINSTRING", "SHORT_BINSTRING", "BINBYTES", "SHORT_BINBYTES", "BINBYTES8"),
+    *("BINSTRING", "SHORT_BINSTRING", "BINBYTES", "SHORT_BINBYTES", "BINBYTES8"),
 }
 _TUPLE_SIZES = {"EMPTY_TUPLE": 0, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
 
@@ -111,6 +112,15 @@ def _set_items(dictionary: Any, items: list[Any]) -> None:
         dictionary[key] = value
 
 
+def _opcodes(data: bytes) -> Iterator[tuple[str, Any]]:
+    for count, (opcode, argument, _) in enumerate(pickletools.genops(data)):
+        if count == _limits.OPCODES:
+            raise BadCheckpointError(f"its pickle is past the limit of {count:,} opcodes.")
+        if opcode.name == "STRING":  # Only Python 2 wrote it, and it is slow to parse.
+            raise BadCheckpointError("its pickle is damaged (it has the opcode STRING).")
+        yield opcode.name, argument
+
+
 def _run(data: bytes) -> Any:
     """Lists and sets become None: no weight is in one."""
     stack: list[Any] = []
@@ -125,11 +135,8 @@ def _run(data: bytes) -> Any:
     def last(count: int) -> list[Any]:
         return [stack.pop() for _ in range(count)][::-1]
 
-    argument: Any
-    for count, (opcode, argument, _) in enumerate(pickletools.genops(data), start=1):
-        if count > _limits.OPCODES:
-            raise BadCheckpointError(f"its pickle is past the limit of {count - 1:,} opcodes.")
-        match name := opcode.name:
+    for name, argument in _opcodes(data):
+        match name:
             case _ if name in _LITERALS:
                 stack.append(argument)
             case "BINPUT" | "LONG_BINPUT" | "PUT" | "MEMOIZE":
@@ -181,6 +188,8 @@ def _run(data: bytes) -> Any:
 def read(data: bytes) -> dict[str, View]:
     try:
         with warnings.catch_warnings(action="ignore"):  # Of bad escapes in protocol 0's strings.
+            if len(data) > _limits.OPCODES:  # Counting them is quicker than running them.
+                collections.deque(_opcodes(data), maxlen=0)
             content = _run(data)
     except BadCheckpointError:
         raise

@@ -178,7 +178,7 @@ DOUBLED = b")" + b"q\0h\0\x86" * 200  # A tuple with 2^200 leaves.
         (b"}q\0X\5\0\0\0modelh\0s.", "entry 'model' is not a tensor"),
         (b"Nr\xff\xff\xff\x7f.", "does not hold a dictionary"),
         (b"\x8e" + struct.pack("<Q", 2**42) + b".", "pickle is damaged"),
-        (b"N" * 2**23, "the size of data.pkl is past the limit of 4,194,304"),
+        (b"N" * 2**23, "the size of data.pkl is past the limit of 2,097,152"),
         (pickle.dumps({"a" * 513: 1}), "the length of a tensor's name is past the limit of 512"),
         (pickle.dumps({"_strategy": "cuda fp16"}), "the rwkv package has converted it"),
     ],
