@@ -58,6 +58,7 @@ class Call {
   }
 
   ffi::AnyBuffer peek(size_t operand) const { return *operands_.get<ffi::AnyBuffer>(operand); }
+  ffi::AnyBuffer peek_next() const { return peek(next_operand_); }
 
   // The size of a buffer's axis, counted from the back: -1 is the last.
   int size(const char* name, ffi::AnyBuffer buffer, int axis) {

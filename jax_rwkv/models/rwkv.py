@@ -196,7 +196,8 @@ class RWKV(nnx.Module):
         # Nor would a pool stay in place.
         scan = self.scan_layers and tokens.shape[1] > 1 and len(self.blocks) > 2
         scan &= flags.slots is None
-        x, state = (self._scan_blocks if scan else self._loop_blocks)(x, state, flags)
+        decoded = tokens.shape[1] == 1 and self.blocks[0]._decode(self.blocks, x, state, flags)
+        x, state = decoded or (self._scan_blocks if scan else self._loop_blocks)(x, state, flags)
         return zero_padding(self.ln_out(x), flags.mask), state
 
     def _embed(self, tokens: jax.Array) -> jax.Array:

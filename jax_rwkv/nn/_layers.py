@@ -1,7 +1,7 @@
 """What the time mixes, channel mixes and blocks of all versions have in common."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
 import jax
@@ -329,6 +329,13 @@ class Block(Layer[BlockState]):
         x += update.astype(x.dtype)
         update, shift, _ = self.ffn._advance(self.ln2(x), state.channel_shift, flags, None)
         return x + update.astype(x.dtype), BlockState(*after, shift), v_first
+
+    @staticmethod
+    def _decode(
+        blocks: Sequence[Any], x: jax.Array, states: Sequence[BlockState], flags: Flags
+    ) -> tuple[jax.Array, tuple[BlockState, ...]] | None:
+        """One token through all of a model's blocks at once, if the version has a way to."""
+        return None
 
     def _advance_in_pool(
         self, x: jax.Array, pool: BlockState, flags: Flags, v_first: jax.Array | None

@@ -13,7 +13,7 @@ from jax.nn.initializers import zeros
 from jax.typing import ArrayLike
 
 from jax_rwkv import wkv7, wkv7_step
-from jax_rwkv.nn import _layers
+from jax_rwkv.nn import _layers, _rwkv7_decoding
 from jax_rwkv.nn._layers import Blueprint, LogicalAxes, StateT
 from jax_rwkv.nn._numerics import HeadNorm, LayerNorm, orthogonal, squared_relu
 from jax_rwkv.nn._sequence import BlockState, Flags, TimeMixState, weigh_previous, zero_padding
@@ -179,6 +179,7 @@ class Block(_ValueResidualLayer[BlockState], _layers.Block):
 
     version = 7
     _parts = TimeMix, ChannelMix
+    _decode = staticmethod(_rwkv7_decoding.decode)
     att: TimeMix
     ffn: ChannelMix
 

@@ -10,6 +10,7 @@
 
 #define __device__
 #define __global__
+#define __grid_constant__
 #define __host__
 #define __launch_bounds__(...)
 
@@ -26,7 +27,10 @@ struct alignas(16) uint4 {
 
 enum cudaError_t { cudaSuccess, cudaErrorInvalidValue };
 enum cudaMemcpyKind { cudaMemcpyDeviceToDevice };
-enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
+enum cudaFuncAttribute {
+  cudaFuncAttributeMaxDynamicSharedMemorySize,
+  cudaFuncAttributePreferredSharedMemoryCarveout
+};
 enum cudaLaunchAttributeID { cudaLaunchAttributeProgrammaticStreamSerialization };
 enum cudaDeviceAttr {
   cudaDevAttrMultiProcessorCount,
