@@ -22,7 +22,9 @@ def decode(
         slots = slots if flags.mask is None else jnp.where(flags.mask[:, 0], slots, -1)
     reset = None if flags.reset is None else flags.reset[:, 0]
     result = _decoder(list(blocks), x[:, 0], states, slots, reset, blocks[0].implementation)
-    return result and (result[0][:, None], tuple(map(BlockState._make, result[1])))
+    if result is None:
+        return None
+    return result[0][:, None], tuple(BlockState(*state) for state in result[1])
 
 
 def _weights_of(block: Any) -> BlockWeights | None:

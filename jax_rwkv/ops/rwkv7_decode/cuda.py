@@ -79,7 +79,7 @@ class Decoder:
         if plan.implementation != "cuda":
             return None
         outputs = self._kernel(*leaves, required=plan.required, structure=structure)
-        x, states = jax.tree.structure((x, states)).unflatten(outputs)
+        x, states = jax.tree.unflatten(jax.tree.structure((x, states)), outputs)
         return x, states
 
 
@@ -92,7 +92,7 @@ def _fit(blocks: Sequence[BlockWeights | None]) -> bool:
     if first is None or any(_types(block) != _types(first) for block in blocks):
         return False
     matrices = [x for x in first.linear if isinstance(x, QuantizedMatrix)]
-    plain = [*jax.tree.leaves(first[:-1]), *(() if matrices else first.linear)]
+    plain: list[Any] = [*jax.tree.leaves(first[:-1]), *(() if matrices else first.linear)]
     width, hidden = jax.tree.leaves(first.linear[-2])[0].shape
     return (
         len(matrices) in (0, len(first.linear))
