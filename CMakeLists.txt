@@ -27,8 +27,23 @@ set(CMAKE_CUDA_ARCHITECTURES 80)  # Only for CMake's test of the compiler.
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
 
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CUDA_STANDARD 17)
+
+# The build type Check only shows that the sources compile, in a fraction of the time.
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
+  add_compile_options($<$<AND:$<CONFIG:Check>,$<COMPILE_LANGUAGE:CUDA>>:--Ofast-compile=max>)
+endif()
+
 string(REPLACE "," ";" architectures "${JAX_RWKV_CUDA_ARCHITECTURES}")
-if(NOT architectures)
+if(NOT architectures AND CMAKE_BUILD_TYPE STREQUAL "Check")
+  # What compiles for the oldest card compiles for all, but for the branches of ptx.cuh. The probe
+  # takes each of those.
+  set(architectures 80-real)
+  add_library(probe OBJECT tests/emulator/probe.cu)
+  target_include_directories(probe PRIVATE ffi)
+  set_target_properties(probe PROPERTIES CUDA_ARCHITECTURES 90-real)
+elseif(NOT architectures)
   # sm_80 code also runs on sm_86 and sm_89. A bare number adds PTX, which later cards compile.
   set(architectures 80-real 90)
 endif()
@@ -39,9 +54,6 @@ foreach(architecture IN LISTS architectures)
   endif()
 endforeach()
 string(REPLACE ";" "," architecture_names "${architectures}")
-
-set(CMAKE_CXX_STANDARD 17)
-set(CMAKE_CUDA_STANDARD 17)
 
 # The kernels see no XLA, Python or nanobind header, which keeps them quick to compile.
 file(GLOB kernel_sources CONFIGURE_DEPENDS ffi/kernels/*/*.cu)

@@ -1,6 +1,7 @@
 """The emulator is held against real instructions, and runs the kernels under AddressSanitizer."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -31,6 +32,17 @@ def test_each_twin_matches_its_cuda_instruction(architecture, tmp_path):
     real, twin = read_probe(program), read_probe(emulator.build([PROBE]))
     assert twin[0] == real[0]
     np.testing.assert_allclose(twin[1], real[1], rtol=4e-7)
+
+
+def test_the_probe_takes_every_branch_on_the_architecture():
+    """Without a GPU, nothing else is compiled for sm_90."""
+    ptx = emulator.FFI / "kernels/common/ptx.cuh"
+    sources = [path for path in emulator.FFI.rglob("*") if path.is_file()]
+    assert [path for path in sources if "__CUDA_ARCH__" in path.read_text()] == [ptx]
+    for function in ptx.read_text().split("__device__")[1:]:
+        if "__CUDA_ARCH__" in function:
+            name = re.search(r"(\w+)\(", function)[1]
+            assert f"ptx::{name}" in PROBE.read_text(), f"probe.cu must call {name}"
 
 
 def test_a_build_repeats_only_what_a_change_reaches(tmp_path, monkeypatch):

@@ -30,10 +30,15 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: ${{ matrix.python }}
+      - uses: astral-sh/setup-uv@v6
+      - name: Install llama.cpp
+        run: PATH=$PATH:$CONDA/bin .ci/install-llama "$RUNNER_TEMP/llama"
       - run: ./run lint
         if: matrix.python == '3.11'
+      - run: env -u CI .ci/oldest-dependencies
+        if: matrix.python == '3.11'
       # The official checkpoints are not in the repository: with CI unset, their tests skip.
-      - run: env -u CI ./run test -q -rs
+      - run: env -u CI PATH="$PATH:$RUNNER_TEMP/llama/bin" ./run test -q -rs
 
   wheel:
     runs-on: ubuntu-24.04

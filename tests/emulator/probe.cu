@@ -16,6 +16,8 @@ struct Data {
 };
 
 __global__ void probe(Data* data) {
+  ptx::release_next_kernel();
+  ptx::wait_for_previous_kernel();
   const int lane = threadIdx.x;
   uint4* shared = static_cast<uint4*>(ptx::dynamic_shared_memory());
   int count = 0;
