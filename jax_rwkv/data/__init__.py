@@ -1,7 +1,6 @@
 """Texts and chats of any size as batches of tokens. docs/data.md is the manual."""
 
 from jax_rwkv.data._batch import Batch
-from jax_rwkv.data._batches import PADDING as PADDING, Batches as Batches, hold_out as hold_out
 from jax_rwkv.data._dataset import Dataset, LossOn as LossOn
 from jax_rwkv.data._evaluation import count_bytes, whole_documents
 from jax_rwkv.data._loader import Loader
@@ -11,12 +10,6 @@ from jax_rwkv.data._sources import (
     output_name as output_name,
     prepare,
     prepared_tokenizer as prepared_tokenizer,
-)
-from jax_rwkv.data._text import (
-    Corpus as Corpus,
-    read_corpus as read_corpus,
-    read_standard_library as read_standard_library,
-    tokenize as tokenize,
 )
 from jax_rwkv.data._tokenize import format_1_checksum as format_1_checksum
 

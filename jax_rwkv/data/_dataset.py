@@ -64,7 +64,7 @@ class Dataset:
         if lowest < 0 or highest >= self.tokenizer.vocab_size:
             raise ValueError(
                 f"{self.name} holds the id {lowest if lowest < 0 else highest}, but the tokenizer "
-                f"has {self.tokenizer.vocab_size:,} tokens. Give the tokenizer that made it."
+                f"has {self.tokenizer.vocab_size:,} tokens. Pass its own as --tokenizer."
             )
 
     @property
@@ -103,7 +103,7 @@ class Dataset:
 
     def opening(self, count: int) -> list[int]:
         """A prompt from the first document: 0 and its first tokens, or a chat up to its answer."""
-        span = next(self.each_span())
+        span = next(self._each_span())
         tokens, mask = self._stored.tokens, self._stored.mask
         if mask is None or span.opens_text:
             return [
@@ -128,7 +128,7 @@ class Dataset:
             return self, None
         cut = self._stop - max(count, 2)
         item = self._item_at(cut)
-        starts, stops, is_text = self.spans(np.array([item]))
+        starts, stops, is_text = self._spans(np.array([item]))
         ends = int(starts[0]) - (not is_text[0]), int(stops[0])
         inner = [end for end in ends if self._start < end < self._stop]
         nearest = min(inner, key=lambda end: abs(end - cut), default=None)
@@ -149,26 +149,26 @@ class Dataset:
         part._items = range(self._item_at(start), self._item_at(stop - 1) + 1)
         return part
 
-    def spans(self, items: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _spans(self, items: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The fields of `Span`, for the whole of each item."""
         starts, stops = (ends.clip(self._start, self._stop) for ends in self._stored.extents(items))
         mask = self._stored.mask
         is_text = np.ones(len(items), bool) if mask is None else mask[starts] == TEXT
         return starts + ~is_text, stops, is_text
 
-    def spans_of(self, items: np.ndarray) -> list[Span]:
-        fields = (field.tolist() for field in self.spans(items))
+    def _spans_of(self, items: np.ndarray) -> list[Span]:
+        fields = (field.tolist() for field in self._spans(items))
         return list(itertools.starmap(Span, zip(*fields, strict=True)))
 
-    def windows(self) -> Iterator[np.ndarray]:
+    def _windows(self) -> Iterator[np.ndarray]:
         for first in self._items[::WINDOW]:
             yield np.arange(first, min(first + WINDOW, self._items.stop))
             self._stored.release()
 
-    def each_span(self) -> Iterator[Span]:
-        return (span for items in self.windows() for span in self.spans_of(items) if span.size)
+    def _each_span(self) -> Iterator[Span]:
+        return (span for items in self._windows() for span in self._spans_of(items) if span.size)
 
-    def batch(self, rows: Sequence[Sequence[Span]], length: int, loss_on: LossOn) -> Batch:
+    def _batch(self, rows: Sequence[Sequence[Span]], length: int, loss_on: LossOn) -> Batch:
         """Each span takes a place more than it has targets, for the token before them."""
         stored, shape = self._stored, (len(rows), length + 1)
         tokens, learned = np.zeros(shape, np.int64), np.zeros(shape, bool)

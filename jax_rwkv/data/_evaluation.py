@@ -58,13 +58,13 @@ def whole_documents(
     other arguments are `Loader`'s.
     """
     check_shape(batch_size, sequence_length, loss_on)
-    mine, spans = rows_of_share(batch_size, share), dataset.each_span()
+    mine, spans = rows_of_share(batch_size, share), dataset._each_span()
     if balanced:
         rows_each = math.ceil((dataset.num_tokens + 1) / (batch_size * sequence_length))
         spans = _in_parts(spans, rows_each * sequence_length)
     for lanes in _lanes(spans, batch_size, sequence_length, packed):
         rows, fresh = zip(*(lanes[i] if i < batch_size else ([], True) for i in mine), strict=True)
-        tokens, weights, resets = map(np.asarray, dataset.batch(rows, sequence_length, loss_on))
+        tokens, weights, resets = map(np.asarray, dataset._batch(rows, sequence_length, loss_on))
         resets[:, 0] = fresh
         yield Batch(tokens, weights * (tokens[:, 1:] != END_OF_TEXT), resets)
 

@@ -60,7 +60,7 @@ class Loader:
             wanted = [int(numbers[row]) if row < batch_size else len(rows) for row in mine]
             spans = [rows.spans(number) if number < len(rows) else [] for number in wanted]
             rows.release()
-            return dataset.batch(spans, sequence_length, loss_on)
+            return dataset._batch(spans, sequence_length, loss_on)
 
         grain = import_optional("grain", "Loader")
         # Grain adds the epoch to the seed, so seed 1 would repeat seed 0 an epoch later.
@@ -101,10 +101,10 @@ class Loader:
 
     def preview(self) -> str:
         """The first record that is used, as the model sees it. What it learns is in [[ ]]."""
-        spans = self._dataset.each_span()
+        spans = self._dataset._each_span()
         span = next(span for span in spans if span.opens_text or span.size <= self._length)
         span = span.cut(0, self._length)
-        tokens, weights, _ = self._dataset.batch([[span]], span.size, self._loss_on)
+        tokens, weights, _ = self._dataset._batch([[span]], span.size, self._loss_on)
         marked = zip([False, *(np.asarray(weights)[0] > 0)], tokens[0].tolist(), strict=True)
         stretches = []
         for is_learned, group in itertools.groupby(marked, lambda pair: pair[0]):

@@ -41,7 +41,7 @@ class Rows:
         self._num_full = self._num_items = 0
         with contextlib.ExitStack() as stack:
             files = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(4)]
-            for items in dataset.windows():
+            for items in dataset._windows():
                 for file, table in zip(files, self._plan(items, packed), strict=True):
                     file.write(table.astype(np.int64).data)
             self._files = [MappedFile(file) for file in files]
@@ -49,7 +49,7 @@ class Rows:
         self._long_items, self._full_before, self._packed_items, self._row_ends = tables
 
     def _plan(self, items: np.ndarray, packed: bool) -> tuple[np.ndarray, ...]:
-        starts, stops, is_text = self._dataset.spans(items)
+        starts, stops, is_text = self._dataset._spans(items)
         sizes = stops - starts
         is_long = sizes > self._length
         self.longest = max(self.longest, int(sizes.max()))
@@ -74,11 +74,11 @@ class Rows:
         length = self._length
         if row < self._num_full:
             place = int(np.searchsorted(self._full_before, row, "right")) - 1
-            (span,) = self._dataset.spans_of(self._long_items[place : place + 1])
+            (span,) = self._dataset._spans_of(self._long_items[place : place + 1])
             return [span.cut((row - int(self._full_before[place])) * length, length)]
         row -= self._num_full
         items = self._packed_items[self._row_ends[row - 1] if row else 0 : self._row_ends[row]]
-        spans = self._dataset.spans_of(items)
+        spans = self._dataset._spans_of(items)
         return [span.cut((span.size - 1) // length * length, length) for span in spans]
 
     def release(self) -> None:
