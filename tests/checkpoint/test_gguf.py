@@ -17,9 +17,10 @@ import numpy as np
 import pytest
 from test_tokenizer import write_tokenizer_json
 
-from checkpoint.helpers import tensors_of, write
+from checkpoint.helpers import hub_tokenizer_json, tensors_of, with_hub_names, write
 from jax_rwkv import chat, checkpoint, tokenizer
 from jax_rwkv.checkpoint import _gguf
+from jax_rwkv.cli import main
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -159,6 +160,29 @@ def test_llama_server_has_our_ids_and_our_chat(ask_server, reference_dir):
     reply = ask_server("v1/chat/completions", messages=CHATS[0], max_tokens=4, **options)
     plain = ask_server("completion", prompt=text_of(CHATS[0]), n_predict=4, **options)
     assert reply["choices"][0]["message"]["content"].strip() == plain["content"].strip() != ""
+
+
+def test_from_the_hub_through_lora_to_llama_cpp(world_models, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    write(with_hub_names(tensors_of(world_models[7])), tmp_path / "hub" / "model.safetensors")
+    (tmp_path / "hub" / "tokenizer.json").write_text(hub_tokenizer_json())
+    (tmp_path / "text.txt").write_text(f"{PROMPT} Rome, by the sea. " * 40)
+
+    def run(command, *flags):
+        assert main([*command.split(), *flags]) == 0
+        return capsys.readouterr().out
+
+    quick = "--dtype float32 --implementation reference"
+    run(
+        f"train --from hub --data text.txt --tune lora --lora-rank 4 --lora-alpha 12 {quick} "
+        "--steps 40 --batch-size 2 --sequence-length 16 --learning-rate 0.02 --held-out 0 "
+        "--adapter-out lora.pth"
+    )
+    generate = f"generate --model hub {quick} --temperature 0 --max-tokens {NEW_TOKENS} --json"
+    tuned = json.loads(run(f"{generate} --adapter lora.pth", "--prompt", PROMPT))["text"]
+    assert tuned.startswith(" Rome, by the sea.")
+    run("convert --model hub --adapter lora.pth --out tuned.gguf")
+    assert llama_greedy("tuned.gguf") == tuned
 
 
 def test_a_byte_model_keeps_its_ids(original, tmp_path):
