@@ -74,10 +74,12 @@ def evaluate(
     with np.errstate(over="ignore"):
         perplexity = float(np.exp(nats / tokens))
     size = data.count_bytes(documents, loss_on)
-    return Evaluation(nats / tokens, perplexity, nats / math.log(2) / size, round(tokens), size)
+    return Evaluation(
+        nats / tokens, perplexity, nats / math.log(2) / max(size, 1), round(tokens), size
+    )
 
 
-@jax.jit
+@functools.partial(jax.jit, keep_unused=True)  # Only the arguments say which devices are meant.
 def _start(model: Any, batch: Any) -> Any:
     rows = batch.tokens[0]
     return sharding.call_sharded(_initial_state, model, rows, rows=rows)

@@ -4,7 +4,6 @@ import re
 import types
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
@@ -14,7 +13,6 @@ from jax_rwkv import training
 from jax_rwkv._binding import extension
 from jax_rwkv.models import RWKV, Config
 from jax_rwkv.ops.recurrence import chunk_scan
-from jax_rwkv.training._trainer import Trainer
 
 from . import harness
 from .harness import bind, with_gradients
@@ -85,6 +83,6 @@ def test_a_training_step(version):
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):  # For Optax.
         model = nnx.eval_shape(lambda: RWKV(config, rngs=nnx.Rngs(0)))
         model = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), model)
-        trainer = Trainer(model, training.optimizer(1e-3))
-        text = lower(trainer._step, trainer.learned, jnp.ones((2, 9), jnp.int32), {})
+        trainer = training.Trainer(model, training.optimizer(1e-3))
+        text = lower(trainer._step, *trainer._arguments(np.ones((2, 9), np.int32)))
     assert assert_plain_and_precise(text)

@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from xml.etree import ElementTree
 
+import jax
 import pytest
 
 import jax_rwkv
@@ -62,6 +63,15 @@ def test_a_tiny_model_is_timed_beside_its_limit(benchmarks, tmp_path, quick_comp
     row = rows.pop("decode-8-bit token-scan -gates")
     assert rows == {"kept": 1}
     assert row["tokens_per_second"] == pytest.approx(8e3 / row["ms"])
+
+
+def test_a_step_is_planned_for_a_mesh(benchmarks, capsys, quick_compilation):
+    mesh = f"--mesh=fsdp={jax.device_count()}"
+    fit = importlib.import_module("benchmarks.fit")
+    assert fit.main(["tiny,state", mesh, "--tokens=2", "--layers=1"]) == 0
+    row = json.loads(capsys.readouterr().out.partition(" ")[2])
+    assert row["planned_bytes"] > row["parameters"] * 2 / jax.device_count()
+    assert (row["largest_gather_bytes"] >= 64 * 256 * 2) == (jax.device_count() > 1)
 
 
 def test_a_wrong_result_shows_as_error(benchmarks):

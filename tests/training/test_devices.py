@@ -169,7 +169,8 @@ def test_sharded_training_on_the_kernels_moves_parameters_and_no_activations():
     assert sum(x.addressable_data(0).nbytes for x in arrays) < sum(x.nbytes for x in arrays) / 6
 
     text = trainer.compile(np.ones((24, 20), np.int32)).as_text()
-    assert 'target="jax_rwkv_wkv7_backward"' in text
+    for kernel in ("wkv7", "block_mix", "block_gates", "block_output"):
+        assert f'target="jax_rwkv_{kernel}_backward"' in text
     assert not re.search("all-to-all|collective-permute", text)
     moved = "".join(re.findall(r"= (.*?) (?:all-gather|all-reduce|reduce-scatter)\S*\(", text))
     shapes = {tuple(map(int, shape.split(","))) for shape in re.findall(r"\[([\d,]+)\]", moved)}
