@@ -17,24 +17,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from benchmarks.random_model import random_model
+from benchmarks.random_model import SIZES, random_model
 from jax_rwkv import sharding, training
-from jax_rwkv.models import RWKV, Config
+from jax_rwkv.models import RWKV
 
-
-def _released(layers: int, width: int, *ranks: int) -> Config:
-    names = "decay_rank", "rate_rank", "value_rank", "gate_rank"
-    sizes = dict(zip(names, ranks, strict=True))
-    return Config(version=7, vocab_size=65_536, num_layers=layers, width=width, **sizes)
-
-
-SIZES = {
-    "tiny": Config(version=7, vocab_size=64, num_layers=3, width=64),
-    "1.5B": _released(24, 2048, 96, 96, 64, 256),
-    "2.9B": _released(32, 2560, 96, 96, 64, 320),
-    "7.2B": _released(32, 4096, 128, 128, 96, 480),
-    "13.3B": _released(61, 4096, 192, 192, 128, 384),
-}
 TIMED_STEPS = 3
 
 

@@ -14,6 +14,23 @@ from jax_rwkv.models import RWKV, Config
 from jax_rwkv.nn import QuantizedLinear
 
 
+def _released(layers: int, width: int, *ranks: int) -> Config:
+    names = "decay_rank", "rate_rank", "value_rank", "gate_rank"
+    sizes = dict(zip(names, ranks, strict=True))
+    return Config(version=7, vocab_size=65_536, num_layers=layers, width=width, **sizes)
+
+
+SIZES = {
+    "tiny": Config(version=7, vocab_size=64, num_layers=3, width=64),
+    "0.1B": _released(12, 768, 64, 64, 32, 128),
+    "0.4B": _released(24, 1024, 64, 64, 32, 128),
+    "1.5B": _released(24, 2048, 96, 96, 64, 256),
+    "2.9B": _released(32, 2560, 96, 96, 64, 320),
+    "7.2B": _released(32, 4096, 128, 128, 96, 480),
+    "13.3B": _released(61, 4096, 192, 192, 128, 384),
+}
+
+
 @functools.partial(jax.jit, static_argnames=("shape", "dtype"))
 def _draw(seed: int, shape: tuple[int, ...], dtype: Any) -> jax.Array:
     """Vectors in 0..1, and matrices that keep activations near 1."""
