@@ -15,10 +15,10 @@ from jax_rwkv.tokenizer import END_OF_TEXT
 BIAS_CHANNELS = 8  # One would do, but a GPU's fast products need multiples of 8.
 
 
+# `nnx.grad` refuses a function with keyword-only arguments.
 def loss(
     model: Network,
     tokens: ArrayLike,
-    *,
     weights: ArrayLike | None = None,
     max_logit_penalty: float | jax.Array = 0.0,
     reset: ArrayLike | None = None,
