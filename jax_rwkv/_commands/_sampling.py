@@ -19,11 +19,18 @@ _FIELDS = {
     "penalty_decay": ("multiplies the counts of those uses after each token", _REAL),
     "official_order": ("top-p before the temperature", {"action": argparse.BooleanOptionalAction}),
 }
+# Sampling's defaults, for the help, which must not wait for Flax to be imported.
+_PLAIN = {
+    **dict.fromkeys(("temperature", "top_p", "penalty_decay"), 1.0),
+    **dict.fromkeys(("presence_penalty", "frequency_penalty"), 0.0),
+}
 
 
 def add_flags(add: Callable[..., None], preset: str) -> None:
     add("--preset", "sampling, which the next flags change", {"choices": PRESETS}, default=preset)
     for name, (description, options) in _FIELDS.items():
+        if preset == "plain" and name in _PLAIN:
+            description += f" (default: {_PLAIN[name]}, or the preset's)"
         add("--" + name.replace("_", "-"), description, options)
 
 

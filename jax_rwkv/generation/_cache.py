@@ -1,12 +1,11 @@
-"""States by the tokens that led to them."""
+"""Which slot holds the state after which tokens."""
 
 import bisect
 import collections
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
-Value = TypeVar("Value")
 TOKEN = np.dtype(np.int32)
 
 
@@ -17,25 +16,24 @@ def shared_length(first: np.ndarray, second: np.ndarray) -> int:
     return int(differences[0]) if differences.size else length
 
 
-class Match(NamedTuple, Generic[Value]):
-    value: Value | None  # Of the longest entry that the tokens begin with.
+class Match(NamedTuple):
+    slot: int | None  # Of the longest entry that the tokens begin with.
     length: int  # That entry's.
     shared: int  # The most tokens that they share with any entry.
 
 
-class PrefixCache(Generic[Value]):
-    """Holds at most `capacity` bytes, keys included. The entry unused for longest goes first."""
+class PrefixCache:
+    """Hands out `slots`. When none is left, it takes the one that was unused for longest."""
 
-    def __init__(self, capacity: int, value_bytes: int) -> None:
-        self._capacity, self._value_bytes = capacity, value_bytes
-        self._entries: collections.OrderedDict[bytes, Value] = collections.OrderedDict()
+    def __init__(self, slots: range) -> None:
+        self.slots = slots
+        self._entries: collections.OrderedDict[bytes, int] = collections.OrderedDict()
         self._sorted: list[bytes] = []  # The keys most like a text are its neighbours here.
-        self.bytes = 0
 
-    def could_hold(self, length: int) -> bool:
-        return self._value_bytes + length * TOKEN.itemsize <= self._capacity
+    def __len__(self) -> int:
+        return len(self._entries)
 
-    def find(self, tokens: np.ndarray) -> Match[Value]:
+    def find(self, tokens: np.ndarray) -> Match:
         def shared_with(key: bytes) -> int:
             return shared_length(tokens, np.frombuffer(key, TOKEN))
 
@@ -51,14 +49,17 @@ class PrefixCache(Generic[Value]):
             place = bisect.bisect(self._sorted, wanted[: shared_with(key) * TOKEN.itemsize])
         return Match(None, 0, shared)
 
-    def add(self, tokens: np.ndarray, value: Value) -> None:
+    def add(self, tokens: np.ndarray) -> int | None:
+        """The slot to copy the state after `tokens` to, or None if one has it already."""
         key = tokens.astype(TOKEN).tobytes()
-        if key not in self._entries:
-            self._entries[key] = value
-            bisect.insort(self._sorted, key)
-            self.bytes += self._value_bytes + len(key)
-        self._entries.move_to_end(key)
-        while self.bytes > self._capacity:
-            oldest, _ = self._entries.popitem(last=False)
+        if key in self._entries:
+            self._entries.move_to_end(key)
+            return None
+        if len(self) < len(self.slots):
+            slot = self.slots[len(self)]
+        else:
+            oldest, slot = self._entries.popitem(last=False)
             del self._sorted[bisect.bisect_left(self._sorted, oldest)]
-            self.bytes -= self._value_bytes + len(oldest)
+        self._entries[key] = slot
+        bisect.insort(self._sorted, key)
+        return slot

@@ -4,13 +4,12 @@ import collections
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from jax_rwkv.generation import _model
 from jax_rwkv.generation._cache import PrefixCache
 from jax_rwkv.generation._pool import Pool
-from jax_rwkv.generation._programs import MOST_ALTERNATIVES, NOT_FINITE, Memory
+from jax_rwkv.generation._programs import MOST_ALTERNATIVES, NOT_FINITE
 from jax_rwkv.generation._request import Event, FinishReason, Request
 from jax_rwkv.generation._sampling import DEFAULT_SAMPLING, Sampling, prepare
 from jax_rwkv.generation._scheduler import WORTH_CACHING, Job, Piece, Scheduler, Shape
@@ -33,6 +32,7 @@ class Engine:
       tokenizer: needed for text and stop strings. Ids that it lacks are never generated.
       slots: how many requests run at once. Others wait, in order.
       cache_bytes: of device memory, for the states after texts that later prompts may begin with.
+        It is taken at once, but for no more than 16 states a slot.
       batch_sizes: a step runs on the smallest of these that holds its requests; `slots` is always
         one. Each is a compiled program.
       piece_shapes: the (rows, tokens) in which prompts are read. Each is a compiled program.
@@ -64,9 +64,10 @@ class Engine:
             raise ValueError(f"Engine: piece_shapes must be (rows, tokens) pairs; got {shapes}.")
         self._shapes = sorted({(min(rows, slots), size) for rows, size in shapes})
         self._is_float16 = _model.is_float16(model)
-        self._pool = Pool(model, slots, self._vocab_size)
-        state_bytes = sum(x.nbytes for x in jax.tree.leaves(self._pool.initial))
-        self._cache: PrefixCache[Memory] = PrefixCache(cache_bytes, state_bytes)
+        self._usable_ids = self._vocab_size if tokenizer is None else tokenizer.vocab_size
+        self._pool = Pool(model, slots, cache_bytes, self._usable_ids)
+        self._cache = PrefixCache(self._pool.cache_slots)
+        self._may_cache = 0  # In this step. Further states would only evict those.
         self._scheduler = Scheduler(slots, self._shapes, self._cache)
         # Whoever takes a request out of `_jobs` ends it, so threads need no lock.
         self._jobs: dict[Request, Job] = {}
@@ -89,7 +90,7 @@ class Engine:
 
     @property
     def cached_bytes(self) -> int:
-        return self._cache.bytes
+        return len(self._cache) * self._pool.slot_bytes
 
     def warm_up(self) -> None:
         """Compiles every program now. Otherwise each is compiled when it is first needed."""
@@ -128,18 +129,17 @@ class Engine:
             prompt = tokenizer.encode(prompt)
         hint = "For text, give the engine a tokenizer."
         ids = _model.checked_ids("Engine: prompt", prompt, self._vocab_size, hint, False)
-        usable = None if tokenizer is None else tokenizer.vocab_size
-        method, rules = prepare(sampling, self._vocab_size, usable)
+        method, _ = prepare(sampling, self._vocab_size, self._usable_ids)
         cuts = {_model.checked_count("Engine", "cache_at", cut, len(ids)) for cut in cache_at}
-        uses_cache = state is None and self._cache.could_hold(len(ids))
+        uses_cache = state is None and bool(self._cache.slots)
         with self._pool.context():
-            start = None if state is None else self._pool.start_from(state)
+            state = None if state is None else self._pool.own_copy(state)
         job = Job(
             request=Request(len(ids)),
             prompt=ids,
             max_tokens=_model.checked_count("Engine", "max_tokens", max_tokens),
             method=method,
-            rules=rules,
+            sampling=sampling,
             seed_and_row=(
                 _model.checked_seed("Engine", "seed", seed),
                 _model.checked_seed("Engine", "row", row),
@@ -149,7 +149,7 @@ class Engine:
                 "Engine", "alternatives", alternatives, MOST_ALTERNATIVES
             ),
             keep_state=keep_state,
-            start=start,
+            state=state,
             uses_cache=uses_cache,
             cuts=cuts if uses_cache else set(),
         )
@@ -169,12 +169,15 @@ class Engine:
         It returns while the model is still reading those tokens, so the caller has about a step's
         time to handle the events without holding the device up.
         """
-        scheduler, pool = self._scheduler, self._pool
+        scheduler, pool, self._may_cache = self._scheduler, self._pool, len(self._cache.slots)
         while self._cancelled:
             scheduler.remove(self._cancelled.popleft())
         with pool.context():
-            for job, start in scheduler.admit():
-                pool.occupy(_slot(job), start, job.seed_and_row, job.rules)
+            for job in scheduler.admit():
+                pool.occupy(_slot(job), job.cached_in, job.seed_and_row, job.sampling)
+                if job.state is not None:
+                    pool.restore(_slot(job), job.state)
+                    job.state = None
             if piece := scheduler.next_piece():
                 self._read(piece)
             done = [job for job in scheduler.decoding if not job.max_tokens]
@@ -206,7 +209,7 @@ class Engine:
             max(job.method for job in jobs),
             any(job.alternatives for job in jobs),
         )
-        rows = zip(jobs, *(np.asarray(result).tolist() for result in results), strict=False)
+        rows = zip(jobs, *(np.array(result).tolist() for result in results), strict=False)
         return [event for row in rows if (event := self._take(*row))]
 
     def _take(
@@ -225,7 +228,7 @@ class Engine:
             request.error = "Engine: " + _model.not_finite("this request", self._is_float16)
             return Event(request, None, "", None, "error") if self._end(request, "error") else None
         request.tokens.append(token)
-        is_stop, is_last = bool(job.rules.stops[token]), len(request.tokens) == job.max_tokens
+        is_stop, is_last = token in job.sampling.stop_tokens, len(request.tokens) == job.max_tokens
         text = job.text.add(() if is_stop else (token,), is_stop or is_last) if job.text else ""
         request.text += text
         stopped = is_stop or (job.text is not None and job.text.stopped)
@@ -239,14 +242,15 @@ class Engine:
         return Event(request, token, text, log_probability, reason, alternatives)
 
     def _remember(self, job: Job, tokens: np.ndarray) -> None:
-        if job.uses_cache and self._cache.could_hold(len(tokens)):
-            self._cache.add(tokens, self._pool.snapshot(_slot(job)))
+        if job.uses_cache and self._may_cache and (slot := self._cache.add(tokens)) is not None:
+            self._may_cache -= 1
+            self._pool.copy(slot, _slot(job))
 
     def _end(self, request: Request, reason: FinishReason) -> bool:
         if (job := self._jobs.pop(request, None)) is None:
             return False
         if job.keep_state and reason != "error":
-            request.state = self._pool.placement.for_caller(self._pool.snapshot(_slot(job)).state)
+            request.state = self._pool.state(_slot(job))
         self._scheduler.remove(job)
         request.finish_reason = reason
         return True

@@ -1,5 +1,6 @@
 """Sampling as pure functions, for programs of the caller's own."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jax_rwkv.generation import _draw, _model, _programs
 from jax_rwkv.generation._programs import NOT_FINITE, Memory, Progress
-from jax_rwkv.generation._sampling import DEFAULT_SAMPLING, Sampling, prepare
+from jax_rwkv.generation._sampling import DEFAULT_SAMPLING, Method, Rules, Sampling, prepare
 from jax_rwkv.models import Network
 from jax_rwkv.nn import arguments
 
@@ -57,7 +58,8 @@ def sample(
 
     def one_row(row: jax.Array, counts: jax.Array, key: jax.Array) -> jax.Array:
         usable = (row < jnp.inf).all() & ((row > -jnp.inf) & ~rules.banned).any()
-        return jnp.where(usable, _draw.draw(row, counts, key, method, rules), NO_TOKEN)
+        token = _draw.draw(row, counts, key, method, rules, math.prod(batch))
+        return jnp.where(usable, token, NO_TOKEN)
 
     scores, used = (x.astype(jnp.float32).reshape(-1, vocab_size) for x in (scores, used))
     return jax.vmap(one_row)(scores, used, _row_keys(key, math.prod(batch))).reshape(batch)
@@ -88,14 +90,34 @@ def rollout(
     tokens = arguments.as_array("rollout", "prompts", prompts)
     if tokens.ndim != 2 or not tokens.shape[1]:
         raise ValueError(f"rollout: prompts must be [B, T] with T > 0; got {tokens.shape}.")
-    rows, length = tokens.shape
     real = arguments.check_flags("rollout", "mask", mask, tokens.shape)
     start = model.initial_state(1)
-    start = start if state is None else _model.checked_state("rollout", state, start, rows)
+    start = start if state is None else _model.checked_state("rollout", state, start, len(tokens))
+    run: Any = functools.partial(_rollout, steps, method, rules)
+    mesh = jax.typeof(jax.tree.leaves(model)[0]).sharding.mesh
+    if mesh.explicit_axes:  # XLA places what lies between; results are split as the prompts are.
+        rows = jax.typeof(tokens).sharding.spec[:1]
+        results = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(*rows))
+        run = jax.sharding.auto_axes(run, out_sharding=results)
+    result: Rollout = run(model, tokens, real, start, key)
+    return result
+
+
+def _rollout(
+    steps: int,
+    method: Method,
+    rules: Rules,
+    model: Network,
+    tokens: jax.Array,
+    real: jax.Array | None,
+    start: Any,
+    key: jax.Array,
+) -> Rollout:
+    rows, length = tokens.shape
     x, state = model.features(tokens, _model.with_batch(start, rows), real)
     last = jnp.broadcast_to(jnp.arange(length), tokens.shape).max(1, where=real, initial=-1)
-    logits = model.head(jnp.take_along_axis(x, last[:, None, None], axis=1))[:, 0]
-    logits = jnp.where(last[:, None] < 0, jnp.nan, logits.astype(jnp.float32))
+    logits = _model.logits_of(model, jnp.take_along_axis(x, last[:, None, None], axis=1))[:, 0]
+    logits = jnp.where(last[:, None] < 0, jnp.nan, logits)
 
     def one_token(carry: tuple[Memory, Progress], _: None) -> tuple[Any, Any]:
         memory, progress = carry

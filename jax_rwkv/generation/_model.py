@@ -15,7 +15,7 @@ from jax_rwkv.nn import arguments
 class Structure:
     """A model without its arrays, for a static argument.
 
-    It compares by identity. Comparing tree structures takes milliseconds, at every call.
+    It compares by identity. `jit` would compare a tree structure node by node, at every call.
     """
 
     def __init__(self, tree: Any) -> None:
@@ -103,6 +103,13 @@ def padded(
         lengths[row] = min(len(text), size)
         tokens[row, : lengths[row]] = text[:size]
     return tokens, lengths
+
+
+def logits_of(model: Network, x: jax.Array) -> jax.Array:
+    """In float32. On an explicit mesh they are gathered, since a draw indexes them."""
+    logits: jax.Array = model.head(x).astype(jnp.float32)
+    rows = arguments.row_sharding(logits)
+    return logits if rows is None else jax.sharding.reshard(logits, rows)
 
 
 def not_finite(what: str, model_is_float16: bool) -> str:

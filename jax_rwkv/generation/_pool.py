@@ -1,6 +1,7 @@
 """An engine's slots on the device, and the programs that run on them."""
 
 import concurrent.futures
+import functools
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -11,12 +12,13 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
 from jax_rwkv.generation import _model
-from jax_rwkv.generation._programs import Memory, Programs, row_keys
-from jax_rwkv.generation._sampling import DEFAULT_SAMPLING, Method, Rules, prepare
+from jax_rwkv.generation._programs import Drawn, Memory, Programs, nothing_drawn, row_keys
+from jax_rwkv.generation._sampling import DEFAULT_SAMPLING, Method, Sampling, prepare
 from jax_rwkv.generation._scheduler import Shape
 from jax_rwkv.models import Network
 
 IDLE = -1
+MOST_CACHED_PER_SLOT = 16  # Or a small model's cache would be mostly waste.
 # Greedy rows run with the random ones, which saves a program for each batch size.
 METHODS = (Method.RANDOM, Method.TOP_P, Method.TOP_K)
 
@@ -45,74 +47,94 @@ class Placement:
             return self.whole
         return NamedSharding(self.mesh, PartitionSpec(None, "model"))
 
+    def put(self, arrays: Any) -> Any:
+        return jax.device_put(arrays, self.whole, may_alias=False)
+
     def for_caller(self, state: Any) -> Any:
-        """A copy, on the caller's own mesh."""
+        """On the caller's own mesh."""
         given = self._given_mesh
         where = self.whole if given is None else NamedSharding(given, PartitionSpec())
-        return jax.device_put(state, where, may_alias=False)
+        return jax.device_put(state, where)
 
 
 class Pool:
-    """Its methods queue work on the device and do not wait for it. Call them in `context()`."""
+    """The requests' slots, then one with the model's initial state, then the cache's.
 
-    def __init__(self, model: Network, slots: int, vocab_size: int) -> None:
+    Its methods queue work on the device and do not wait for it. Call them in `context()`.
+    """
+
+    def __init__(self, model: Network, slots: int, cache_bytes: int, usable_ids: int) -> None:
         structure, leaves = _model.flatten(model)
-        self.placement = placement = Placement(leaves)
+        self._placement = placement = Placement(leaves)
         self._model = structure, [jax.device_put(x, placement.of_parameter(x)) for x in leaves]
-        self._rules = prepare(DEFAULT_SAMPLING, vocab_size)[1]
+        vocab_size = model.head.out_features
+        # A transfer to the device takes as long as a dispatch, so what repeats is kept there.
+        self._rules = functools.lru_cache(64)(
+            lambda sampling: placement.put(prepare(sampling, vocab_size, usable_ids)[1])
+        )
+        self._rows = functools.lru_cache(1)(lambda *slots: placement.put(np.array(slots, np.int32)))
+        self._drawn: dict[int, Drawn] = {}
         with self.context():
-            state = structure.model(self._model[1]).initial_state(1)
-            self._layout = Memory(jax.tree.map(placement.of_state, state), placement.whole)
-            self._programs = Programs(self._layout, placement.whole)
-            self.initial = jax.device_put(
-                Memory(state, jnp.zeros((1, vocab_size), jnp.float32)), self._layout
-            )
+            self._initial = state = structure.model(self._model[1]).initial_state(1)
+            one = Memory(state, jnp.zeros((1, vocab_size), jnp.float32))
+            self.slot_bytes = sum(x.nbytes for x in jax.tree.leaves(one))
+            cached = min(cache_bytes // self.slot_bytes, MOST_CACHED_PER_SLOT * slots)
+            self._initial_slot, self.cache_slots = slots, range(slots + 1, slots + 1 + cached)
+            layout = Memory(jax.tree.map(placement.of_state, state), placement.whole)
+            self._programs = Programs(layout, placement.whole)
             self._memory: Memory = jax.tree.map(
-                lambda x: jnp.zeros((slots, *x.shape[1:]), x.dtype, device=x.sharding), self.initial
+                lambda x, where: jnp.zeros(
+                    (slots + 1 + cached, *x.shape[1:]), x.dtype, device=where
+                ),
+                one,
+                layout,
             )
-            self._progress = self._programs.begin(row_keys(0, jnp.arange(slots)), self._rules)
+            self.restore(self._initial_slot, self.own_copy(state))
+            keys = row_keys(0, jnp.arange(slots))
+            self._progress = self._programs.begin(keys, self._rules(DEFAULT_SAMPLING))
 
     def context(self) -> Any:
         """Programs are compiled for one mesh, whichever the calling thread has set."""
-        return jax.set_mesh(self.placement.mesh)
+        return jax.set_mesh(self._placement.mesh)
 
-    def start_from(self, state: Any) -> Memory:
-        state = _model.checked_state("Engine", state, self.initial.state, 1)
-        copy = jax.device_put(state, self._layout.state, may_alias=False)
-        return Memory(copy, self.initial.logits)
+    def own_copy(self, state: Any) -> Any:
+        state = _model.checked_state("Engine", state, self._initial, 1)
+        return self._placement.put(state)
 
     def occupy(
-        self, slot: int, start: Memory | None, seed_and_row: tuple[int, int], rules: Rules
+        self, slot: int, source: int | None, seed_and_row: tuple[int, int], sampling: Sampling
     ) -> None:
+        numbers = np.array([slot, self._initial_slot if source is None else source, *seed_and_row])
         self._memory, self._progress = self._programs.occupy(
-            self._memory,
-            self._progress,
-            _slots([slot], 1),
-            start or self.initial,
-            np.array(seed_and_row, np.uint32),
-            rules,
+            self._memory, self._progress, numbers.astype(np.uint32), self._rules(sampling)
         )
 
-    def snapshot(self, slot: int) -> Memory:
-        memory: Memory = self._programs.snapshot(self._memory, _slots([slot], 1))
-        return memory
+    def copy(self, to: int, source: int) -> None:
+        self._memory = self._programs.copy(self._memory, np.array([to, source], np.int32))
+
+    def restore(self, slot: int, state: Any) -> None:
+        self._memory = self._programs.restore(self._memory, np.array([slot], np.int32), state)
+
+    def state(self, slot: int) -> Any:
+        state = self._programs.snapshot(self._memory, np.array([slot], np.int32))
+        return self._placement.for_caller(state)
 
     def read(self, shape: Shape, slots: list[int], texts: list[np.ndarray]) -> None:
         self._memory = self._programs.read(*self._piece(shape, slots, texts))
 
     def _piece(self, shape: Shape, slots: list[int], texts: list[np.ndarray]) -> tuple[Any, ...]:
-        piece = *_model.padded(texts, *shape), _slots(slots, shape[0])
-        return *self._model, self._memory, *jax.device_put(piece, self.placement.whole)
+        piece = *_model.padded(texts, *shape), np.array(_padded(slots, shape[0]), np.int32)
+        return *self._model, self._memory, *self._placement.put(piece)
 
     def decode(
         self, rows: int, slots: list[int], method: Method, with_alternatives: bool
     ) -> tuple[Any, ...]:
         """Gives the tokens, their log-probabilities and any alternatives, ahead of reading them."""
-        where = jax.device_put(_slots(slots, rows), self.placement.whole)
-        logits = self._memory.logits
+        where, logits = self._rows(*_padded(slots, rows)), self._memory.logits
         self._progress, drawn = self._programs.draw(
-            logits, self._progress, where, max(method, METHODS[0])
+            self._spent(rows), logits, self._progress, where, max(method, METHODS[0])
         )
+        self._drawn[rows] = drawn
         results: tuple[Any, ...] = drawn.tokens, drawn.log_probabilities
         if with_alternatives:
             results += self._programs.alternatives(logits, where)
@@ -122,6 +144,9 @@ class Pool:
             *self._model, self._memory, drawn.ids, drawn.lengths_without_stops, where
         )
         return results
+
+    def _spent(self, rows: int) -> Any:
+        return self._drawn.get(rows) or self._placement.put(nothing_drawn(rows))
 
     def wait(self) -> None:
         self._memory.logits.block_until_ready()
@@ -138,13 +163,17 @@ class Pool:
             for shape in (*shapes, *((rows, 1) for rows in batch_sizes)):
                 compile_soon(programs.read, *self._piece(shape, [], []))
             for rows in batch_sizes:
-                where = jax.device_put(_slots([], rows), self.placement.whole)
+                where = self._rows(*_padded([], rows))
                 compile_soon(programs.alternatives, logits, where)
                 for method in METHODS:
-                    compile_soon(programs.draw, logits, self._progress, where, method)
+                    compile_soon(
+                        programs.draw, self._spent(rows), logits, self._progress, where, method
+                    )
             for program in compiling:
                 program.result()
-        self.occupy(IDLE, self.snapshot(IDLE), (0, 0), self._rules)
+        self.occupy(IDLE, None, (0, 0), DEFAULT_SAMPLING)
+        self.copy(IDLE, IDLE)
+        self.state(IDLE)
         for shape in shapes:
             self.read(shape, [], [])
         for rows in batch_sizes:
@@ -153,5 +182,5 @@ class Pool:
         self.wait()
 
 
-def _slots(slots: list[int], rows: int) -> np.ndarray:
-    return np.array(slots + [IDLE] * (rows - len(slots)), np.int32)
+def _padded(slots: list[int], rows: int) -> list[int]:
+    return slots + [IDLE] * (rows - len(slots))

@@ -3,6 +3,9 @@
 With `slots`, their arrays are pools of which row i uses `slots[i]`; with None, each row has its
 own. Drawing and reading are two programs: the host gets a token while the model is still reading
 it, and has that long to queue the next step. Nor does a new kind of sampling compile the model.
+A loop on the device would be slower: XLA waits for each turn before it launches the next.
+
+A step allocates nothing that outlasts it: when an array moves, XLA records its CUDA graph again.
 """
 
 import inspect
@@ -10,14 +13,14 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jax_rwkv.generation import _draw
+from jax_rwkv.generation import _draw, _model
 from jax_rwkv.generation._model import Structure
 from jax_rwkv.generation._sampling import Method, Rules
 from jax_rwkv.models import Network
 from jax_rwkv.ops.recurrence import PoolRows
 
-LONGEST_BURST = 64
 MOST_ALTERNATIVES = 20
 FINISHED = -1  # In place of a token: the row has stopped.
 NOT_FINITE = -2  # In place of a token: the row's logits held NaN or infinity.
@@ -90,7 +93,7 @@ def advance(
     x, state = _features(model, tokens, memory.state, mask, slots)
     if tokens.shape[1] > 1:
         x = jnp.take_along_axis(x, jnp.maximum(lengths - 1, 0)[:, None, None], axis=1)
-    logits = model.head(x)[:, 0].astype(jnp.float32)
+    logits = _model.logits_of(model, x)[:, 0]
     if slots is None:
         return Memory(state, jnp.where(lengths[:, None] > 0, logits, memory.logits))
     return Memory(state, _with_rows(memory.logits, jnp.where(lengths > 0, slots, -1), logits))
@@ -100,10 +103,11 @@ def draw(
     logits: jax.Array, progress: Progress, slots: jax.Array | None, method: Method
 ) -> tuple[Progress, Drawn]:
     """Draws a token for each row that is running."""
+    batch = len(logits if slots is None else slots)
 
     def one_row(logits: jax.Array, row: Progress) -> tuple[tuple[jax.Array, ...], Drawn]:
         next_key, key = jax.random.split(jax.random.wrap_key_data(row.keys))
-        token = _draw.draw(logits, row.counts, key, method, row.rules)
+        token = _draw.draw(logits, row.counts, key, method, row.rules, batch)
         finite = jnp.isfinite(logits).all()
         drew = row.running & finite
         running = drew & ~row.rules.stops[token]
@@ -116,9 +120,25 @@ def draw(
             running.astype(jnp.int32),
         )
 
-    changed, drawn = jax.vmap(one_row)(*_rows((logits, progress), slots))
+    logits, rows = _rows((logits, progress), slots)
+    if slots is not None:
+        logits, counts, banned = _draw.stored((logits, rows.counts, rows.rules.banned))
+        rows = rows._replace(counts=counts, rules=rows.rules._replace(banned=banned))
+    changed, drawn = jax.vmap(one_row)(logits, rows)
     keys, counts, running = _with_rows(progress[:3], slots, changed)
     return Progress(keys, counts, running, progress.rules), drawn
+
+
+def draw_into(
+    spent: Drawn, logits: jax.Array, progress: Progress, slots: jax.Array | None, method: Method
+) -> tuple[Progress, Drawn]:
+    """`draw`, in the buffers of an earlier result."""
+    return draw(logits, progress, slots, method)
+
+
+def nothing_drawn(rows: int) -> Drawn:
+    ints = np.zeros(rows, np.int32)
+    return Drawn(ints, np.zeros(rows, np.float32), ints[:, None], ints, ints)  # type: ignore[arg-type]
 
 
 def read(
@@ -132,54 +152,29 @@ def read(
     return advance(structure.model(leaves), memory, tokens, lengths, slots)
 
 
-def decode(
-    structure: Structure,
-    leaves: list[Any],
-    memory: Memory,
-    progress: Progress,
-    count: jax.Array,
-    method: Method,
-) -> tuple[Memory, Progress, jax.Array]:
-    """Draws and reads up to `count` tokens a row. Gives them as [LONGEST_BURST, B]."""
-    model = structure.model(leaves)
-    Carry = tuple[jax.Array, Memory, Progress, jax.Array]
-
-    def unfinished(carry: Carry) -> jax.Array:
-        step, _, progress, _ = carry
-        return (step < count) & progress.running.any()
-
-    def one_token(carry: Carry) -> Carry:
-        step, memory, progress, tokens = carry
-        progress, drawn = draw(memory.logits, progress, None, method)
-        memory = advance(model, memory, drawn.ids, drawn.lengths)
-        return step + 1, memory, progress, tokens.at[step].set(drawn.tokens)
-
-    tokens = jnp.full((LONGEST_BURST, len(memory.logits)), FINISHED, jnp.int32)
-    _, memory, progress, tokens = jax.lax.while_loop(
-        unfinished, one_token, (jnp.int32(0), memory, progress, tokens)
-    )
-    return memory, progress, tokens
-
-
 def alternatives(logits: jax.Array, slots: jax.Array) -> tuple[jax.Array, jax.Array]:
     return jax.vmap(lambda row: _draw.likeliest(row, MOST_ALTERNATIVES))(_rows(logits, slots))
 
 
+def copy(memory: Memory, to_and_from: jax.Array) -> Memory:
+    return _with_rows(memory, to_and_from[:1], _rows(memory, to_and_from[1:]))
+
+
 def occupy(
-    memory: Memory,
-    progress: Progress,
-    slot: jax.Array,
-    start: Memory,
-    seed_and_row: jax.Array,
-    rules: Rules,
+    memory: Memory, progress: Progress, numbers: jax.Array, rules: Rules
 ) -> tuple[Memory, Progress]:
-    """Overwrites all that `slot` [1] held."""
-    fresh = begin(row_keys(seed_and_row[0], seed_and_row[1:]), rules)
-    return _with_rows((memory, progress), slot, (start, fresh))
+    """Overwrites all that a slot held. `numbers` are it, the slot to copy, a seed and a row."""
+    slots, (seed, row) = numbers[:2].astype(jnp.int32), numbers[2:]
+    fresh = begin(row_keys(seed, row[None]), rules)
+    return copy(memory, slots), _with_rows(progress, slots[:1], fresh)
 
 
-def snapshot(memory: Memory, slot: jax.Array) -> Memory:
-    return _rows(memory, slot)
+def restore(memory: Memory, slot: jax.Array, state: Any) -> Memory:
+    return memory._replace(state=_with_rows(memory.state, slot, state))
+
+
+def snapshot(memory: Memory, slot: jax.Array) -> Any:
+    return _rows(memory.state, slot)
 
 
 class Programs:
@@ -190,16 +185,22 @@ class Programs:
     """
 
     def __init__(self, memory: Any = None, others: Any = None) -> None:
-        def compiled(function: Any, results: Any, static: Any = (), donated: Any = ()) -> Any:
+        def compiled(
+            function: Any, results: Any, static: Any = (), donated: Any = (), **options: Any
+        ) -> Any:
             return jax.jit(
-                function, static_argnames=static, donate_argnames=donated, out_shardings=results
+                function,
+                static_argnames=static,
+                donate_argnames=donated,
+                out_shardings=results,
+                **options,
             )
 
-        both = "memory", "progress"
         self.begin = compiled(begin, others)
         self.read = compiled(read, memory, "structure", "memory")
-        self.draw = compiled(draw, others, "method", "progress")
-        self.decode = compiled(decode, (memory, others, others), ("structure", "method"), both)
+        self.draw = compiled(draw_into, others, "method", ("spent", "progress"), keep_unused=True)
         self.alternatives = compiled(alternatives, others)
-        self.occupy = compiled(occupy, (memory, others), donated=both)
-        self.snapshot = compiled(snapshot, memory)
+        self.copy = compiled(copy, memory, donated="memory")
+        self.occupy = compiled(occupy, (memory, others), donated=("memory", "progress"))
+        self.restore = compiled(restore, memory, donated="memory")
+        self.snapshot = compiled(snapshot, others)

@@ -9,7 +9,7 @@ import numpy as np
 
 from jax_rwkv.generation._cache import PrefixCache, shared_length
 from jax_rwkv.generation._request import Request
-from jax_rwkv.generation._sampling import Method, Rules
+from jax_rwkv.generation._sampling import Method, Sampling
 from jax_rwkv.generation._text import TextStream
 
 Shape = tuple[int, int]  # Rows, and tokens in each.
@@ -25,15 +25,16 @@ class Job:
     prompt: np.ndarray
     max_tokens: int
     method: Method
-    rules: Rules
+    sampling: Sampling
     seed_and_row: tuple[int, int]
     text: TextStream | None
     alternatives: int
     keep_state: bool
-    start: Any  # The memory to start from, until it has a slot. None is the model's own.
+    state: Any  # The caller's, to start from.
     uses_cache: bool
     cuts: set[int]  # Positions at which a piece must end, so that the state there is cached.
     slot: int | None = None
+    cached_in: int | None = None  # The slot to start from.
     position: int = 0  # How much of the prompt has been read.
     awaits: "tuple[Job, int] | None" = None  # A job that will cache a prefix, and its length.
 
@@ -51,7 +52,7 @@ class Piece(NamedTuple):
 class Scheduler:
     """A job waits for a slot, then reads its prompt in turn with others, then decodes."""
 
-    def __init__(self, slots: int, shapes: Sequence[Shape], cache: PrefixCache[Any]) -> None:
+    def __init__(self, slots: int, shapes: Sequence[Shape], cache: PrefixCache) -> None:
         self._shapes, self._cache = sorted(shapes), cache
         self._free = list(reversed(range(slots)))
         self.arrivals: collections.deque[Job] = collections.deque()  # Other threads append here.
@@ -60,8 +61,8 @@ class Scheduler:
         self._reading: dict[Job, None] = {}
         self.decoding: dict[Job, None] = {}
 
-    def admit(self) -> Iterator[tuple[Job, Any]]:
-        """Gives slots to waiting jobs, the oldest first. Yields each with its memory, or None."""
+    def admit(self) -> Iterator[Job]:
+        """Gives slots to waiting jobs, the oldest first."""
         while self.arrivals:
             if (job := self.arrivals.popleft()).request.finish_reason is None:
                 self._waiting[job] = None
@@ -74,8 +75,7 @@ class Scheduler:
             del self._waiting[job]
             job.slot = self._free.pop()
             self._enqueue(job)
-            start, job.start = job.start, None
-            yield job, start
+            yield job
 
     def _resume(self, job: Job) -> bool:
         """Starts `job` from the cache, unless another job is about to cache more of its prompt."""
@@ -90,7 +90,7 @@ class Scheduler:
                 return False
         if match.shared >= match.length + WORTH_CACHING:  # Two texts part here; more may.
             job.cuts.add(match.shared)
-        job.start, job.position = match.value, match.length
+        job.cached_in, job.position = match.slot, match.length
         job.request.cached_tokens = match.length
         return True
 
@@ -119,4 +119,4 @@ class Scheduler:
             jobs.pop(job, None)
         if job.slot is not None:
             self._free.append(job.slot)
-        job.slot = job.start = job.awaits = None
+        job.slot = job.awaits = None

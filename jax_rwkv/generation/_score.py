@@ -30,7 +30,7 @@ def _score_piece(
 
     def one_row(row: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         x, targets = row
-        logits = model.head(x[None])[0].astype(jnp.float32)
+        logits = _model.logits_of(model, x[None])[0]
         is_target, unscored = jnp.arange(logits.shape[1]) == targets[:, None], targets == UNSCORED
         chosen = logits.sum(-1, where=is_target) - jax.nn.logsumexp(logits, -1)
         is_best = (logits.argmax(-1) == targets) & ~jnp.isnan(chosen)

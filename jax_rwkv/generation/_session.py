@@ -10,11 +10,11 @@ import numpy as np
 from jax_rwkv.generation import _model
 from jax_rwkv.generation._programs import (
     FINISHED,
-    LONGEST_BURST,
     NOT_FINITE,
     Memory,
     Programs,
     Progress,
+    nothing_drawn,
     row_keys,
 )
 from jax_rwkv.generation._sampling import DEFAULT_SAMPLING, Method, Sampling, prepare
@@ -64,19 +64,10 @@ class Session:
 
         A row that stops early ends with its stop token. After the first call, prompts may be empty.
         """
-        method = self._start_call(prompts, max_tokens, sampling)
-        rows: list[list[int]] = [[] for _ in prompts]
-        for done in range(0, max_tokens, LONGEST_BURST):
-            count = np.int32(min(LONGEST_BURST, max_tokens - done))
-            self._memory, self._progress, drawn = PROGRAMS.decode(
-                *self._model, self._memory, self._progress, count, method
-            )
-            burst = self._fetched(drawn)
-            for row, tokens in zip(rows, burst.T, strict=True):
-                row += tokens[tokens != FINISHED].tolist()
-            if (burst[-1] == FINISHED).all():
-                break
-        return rows
+        steps = list(self.stream(prompts, max_tokens, sampling))
+        return [
+            [t for step in steps if (t := step[row]) is not None] for row in range(len(prompts))
+        ]
 
     def stream(
         self, prompts: Prompts, max_tokens: int, sampling: Sampling = DEFAULT_SAMPLING
@@ -91,25 +82,23 @@ class Session:
     def _steps(
         self, call: int, max_tokens: int, method: Method, ends: set[int]
     ) -> Iterator[list[int | None]]:
+        assert self._memory is not None
+        drawn = nothing_drawn(len(self._memory.logits))
         for _ in range(max_tokens):
             if call != self._calls:
                 raise RuntimeError("Session: this stream was ended by a later call.")
-            assert self._memory is not None
-            self._progress, drawn = PROGRAMS.draw(self._memory.logits, self._progress, None, method)
+            logits = self._memory.logits
+            self._progress, drawn = PROGRAMS.draw(drawn, logits, self._progress, None, method)
             drawn.tokens.copy_to_host_async()
             # The device reads these tokens while the caller has them.
             self._memory = PROGRAMS.read(*self._model, self._memory, drawn.ids, drawn.lengths, None)
-            tokens = self._fetched(drawn.tokens).tolist()
+            tokens = np.array(drawn.tokens).tolist()
+            if NOT_FINITE in tokens:
+                problem = _model.not_finite(f"row {tokens.index(NOT_FINITE)}", self._is_float16)
+                raise FloatingPointError(f"Session: {problem}")
             yield [None if token == FINISHED else token for token in tokens]
             if ends.issuperset(tokens):
                 return
-
-    def _fetched(self, drawn: jax.Array) -> np.ndarray:
-        tokens = np.asarray(drawn)
-        if (rows := np.nonzero(tokens == NOT_FINITE)[-1]).size:
-            problem = _model.not_finite(f"row {rows.min()}", self._is_float16)
-            raise FloatingPointError(f"Session: {problem}")
-        return tokens
 
     def _start_call(self, prompts: Prompts, max_tokens: int, sampling: Sampling) -> Method:
         """Checks everything before the session changes, then reads the prompts."""

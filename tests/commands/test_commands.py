@@ -75,6 +75,26 @@ def test_a_world_model_streams_split_characters_and_skips_unused_ids(run):
     assert run("generate", "--model", "world.pth", "--prompt", "한", *flags) == (0, "한𓀁\n", "")
 
 
+def test_a_stop_string_is_matched_across_tokens_and_flags_change_a_preset(run):
+    pieces = world().encode("好。\n\nUser")
+    assert 261 not in pieces  # The id of a blank line.
+    save_constant_model("world.pth", 65536, pieces)
+    flags = "--preset", "functions", "--presence-penalty", 100, "--stop", "\n\n", "--stop", "x"
+    assert run("generate", "--model", "world.pth", "--prompt", "한", *flags) == (0, "한好。\n", "")
+
+
+def test_a_prompt_that_fails_does_not_end_the_others(run, reference_dir):
+    model = checkpoint.load(reference_dir / "checkpoints" / "random-v4.pth", "float32")
+    model.emb.embedding[...] = model.emb.embedding[...].at[ord("!")].set(3e38)
+    checkpoint.save(model, "broken.pth")
+    flags = "--prompt", "!", "--prompt", "a", "--temperature", 0, "--max-tokens", 2, "--json"
+    status, output, errors = run("generate", "--model", "broken.pth", *flags)
+    first, second = map(json.loads, output.splitlines())
+    assert (status, first["tokens"], len(second["tokens"])) == (1, [], 2)
+    assert errors == f"jax-rwkv generate: error: prompt 1: {first['error']}\n"
+    assert "float16" not in errors
+
+
 def test_a_folder_brings_its_tokenizer(run):
     Path("model").mkdir()
     write_tokenizer_json(Path("model"))

@@ -174,9 +174,9 @@ def test_a_long_prompt_holds_up_neither_decoding_nor_a_short_prompt(case):
 
 
 def test_nothing_compiles_after_the_warm_up(case, compilations):
-    engine = Engine(case.model, BYTES, slots=3, piece_shapes=[(2, 16)])
+    engine = Engine(case.model, BYTES, slots=3, batch_sizes=[], piece_shapes=[(2, 16)])
     engine.warm_up()
-    assert compilations.count("jit(read)") == 3  # Once each, though they are also run.
+    assert compilations.count("jit(read)") == 2  # Once each, though they are also run.
     compilations.clear()
     kept = run(engine, "a", 0, keep_state=True).state
     for i, sampling in enumerate([RANDOM, GREEDY, Sampling(top_p=0.5), Sampling()]):
@@ -224,18 +224,21 @@ class TestTheCache:
             assert_greedy(case.model, prompt, request.tokens)
 
     def test_it_stays_within_its_bytes(self, case):
-        one = sum(x.nbytes for x in jax.tree.leaves(case.model.initial_state(1))) + 4 * (256 + 1)
-        engine = Engine(case.model, cache_bytes=2 * one)
+        one = sum(x.nbytes for x in jax.tree.leaves(case.model.initial_state(1))) + 4 * 256
+        small = functools.partial(Engine, case.model, slots=1, piece_shapes=[(1, 1)])
+        engine = small(cache_bytes=3 * one - 1)
         hits = [run(engine, [token], 0).cached_tokens for token in (1, 2, 1, 3, 1, 2)]
         assert (hits, engine.cached_bytes) == ([0, 0, 1, 0, 1, 0], 2 * one)
-        engine = Engine(case.model, cache_bytes=0)
-        assert [self.cached(engine, case.model, case.prompt) for _ in range(2)] == [0, 0]
+        engine = small(cache_bytes=one - 1)
+        assert [run(engine, [1], 0).cached_tokens for _ in range(2)] == [0, 0]
 
 
 def test_2000_requests_of_which_a_tenth_go_wrong(case):
-    rng, engine = random.Random(0), Engine(case.model, BYTES, cache_bytes=200_000)
+    rng, engine = random.Random(0), Engine(case.model, BYTES)
     whole, start = case.prompt + case.greedy, len(case.prompt)
-    run(engine, [1], 1)
+    for sampling in (GREEDY, RANDOM, GREEDY):
+        engine.submit([1], 3, sampling)
+    run(engine, [1], 9, GREEDY)
     gc.collect()
     arrays, expected, doomed, ended = len(jax.live_arrays()), {}, [], weakref.WeakSet()
     with concurrent.futures.ThreadPoolExecutor(1) as other_thread:
@@ -259,9 +262,7 @@ def test_2000_requests_of_which_a_tenth_go_wrong(case):
     expected.clear()
     gc.collect()
     assert (len(ended), sorted(engine._scheduler._free)) == (0, [0, 1, 2, 3])
-    assert engine.cached_bytes <= 200_000
-    per_entry = len(jax.tree.leaves(engine._pool.initial))
-    assert len(jax.live_arrays()) <= arrays + per_entry * len(engine._cache._entries)
+    assert len(jax.live_arrays()) <= arrays
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The parts of the engine that are plain Python, against brute force."""
+"""The small parts of generation, against brute force."""
 
 import random
 
@@ -50,14 +50,14 @@ def test_the_text_does_not_depend_on_where_tokens_end():
 
 
 def test_the_cache_finds_the_longest_prefix():
-    rng, cache, added = random.Random(0), PrefixCache(10**6, 0), set()
+    rng, cache, added = random.Random(0), PrefixCache(range(1000)), {}
     for _ in range(1000):
         tokens = tuple(rng.choices([0, 1, 256, 65536], k=rng.randint(1, 8)))
         longest = max((key for key in added if tokens[: len(key)] == key), key=len, default=None)
         shared = max(
             (n for key in added for n in range(len(key) + 1) if key[:n] == tokens[:n]), default=0
         )
-        assert cache.find(np.array(tokens)) == (longest, len(longest or ()), shared)
+        assert cache.find(np.array(tokens)) == (added.get(longest), len(longest or ()), shared)
         if rng.random() < 0.2:
-            cache.add(np.array(tokens), tokens)
-            added.add(tokens)
+            added.setdefault(tokens, cache.add(np.array(tokens)))
+    assert sorted(added.values()) == list(range(len(added)))

@@ -66,13 +66,14 @@ def test_a_prompt_gives_the_same_tokens_alone_and_in_a_batch(case):
 def test_new_lengths_and_values_compile_nothing(case, compilations):
     session = Session(case.model)
     session.generate([[1], [2]], 1, RANDOM)
-    list(session.stream([[], []], 1, RANDOM))
     compilations.clear()
     other = Sampling(temperature=2, top_k=9, top_p=0.3, frequency_penalty=1, stop_tokens=[3, 4])
     session = Session(case.model, seed=9)
     session.generate([[1] * 33, [2] * 5], 99, other)
     list(session.stream([[], [7]], 3, other))
     assert compilations == []
+    session.generate([[], []], 1, Sampling(top_p=0.5))
+    assert "jit(read)" not in compilations
 
 
 @pytest.mark.parametrize(("options", "expected"), RELEASED_DRAWS)
