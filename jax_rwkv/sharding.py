@@ -126,7 +126,8 @@ def _spec(axes: Axes | None, shape: tuple[int, ...], mesh: Mesh | AbstractMesh) 
         axes = ("embed", None) if shape[0] % mesh.shape.get(FSDP, 1) == 0 else (None, "embed")
     if axes is None or len(axes) != len(shape):
         return PartitionSpec()
-    wanted = [RULES.get(name or "") for name in axes]
+    rules = RULES if "embed" in axes else RULES | {"rank": FSDP}
+    wanted = [rules.get(name or "") for name in axes]
     sizes = [mesh.shape.get(axis, 1) for axis in wanted]
     fits = [size > 1 and length % size == 0 for size, length in zip(sizes, shape, strict=True)]
     return PartitionSpec(*(axis if ok else None for axis, ok in zip(wanted, fits, strict=True)))

@@ -37,10 +37,10 @@ def test_frozen_low_rank_and_8_bit_matrices_follow_their_layer(reference_dir):
         "blocks.1.att.key.base.values": P("fsdp", "model"),
         "blocks.1.att.key.base.mx": P(),
         "blocks.1.att.key.lora_a": P("fsdp", None),
-        "blocks.1.att.key.lora_b": P(None, "model"),
+        "blocks.1.att.key.lora_b": P("fsdp", "model"),
         "blocks.1.ffn.value.base.values": P("model", "fsdp"),
-        "blocks.1.ffn.value.lora_a": P("model", None),
-        "blocks.1.att.w2": P(None, "model"),
+        "blocks.1.ffn.value.lora_a": P("model", "fsdp"),
+        "blocks.1.att.w2": P("fsdp", "model"),
         "blocks.1.att.r_k": P(),
         "blocks.1.att.tuned_state": P(),
     }
