@@ -4,6 +4,7 @@ Its archive holds the models and run checkpoints of the commands below, made on 
 `logits.npz`: each model's float32 logits for `tokens`.
 """
 
+import json
 import re
 import shutil
 from pathlib import Path
@@ -52,7 +53,10 @@ def repeat(run, capsys):
     """Runs the command that made `run` again, as on its one CPU, and gives the step resumed."""
     flags = f"{COMMON} {RUNS[run][0]} --checkpoints {run} --out again.pth"
     assert main(["train", "--devices=1", "--dtype=float32", *flags.split()]) == 0
-    return int(re.search(r"from step (\d+)", capsys.readouterr().out)[1])
+    output = capsys.readouterr().out
+    step = int(re.search(r"from step (\d+)", output)[1])
+    assert bool(re.search("batches: +differ", output)) == (step < 8)
+    return step
 
 
 def second_moments(step):
@@ -86,3 +90,13 @@ def test_a_stopped_run_goes_on_to_its_end_with_its_moments(run, capsys):
     for name, moment in before.items():
         assert (after[name] >= 0.999 * ADAM_BETA2**4 * moment).all(), name
     assert Path("again.pth").is_file()
+    settings = json.loads(Path(run, "step_8/run/metadata").read_text())["settings"]
+    assert settings["--max-logit-penalty"] == 0  # As the run began.
+
+
+@pytest.mark.parametrize("run", ["state"], indirect=True)
+def test_a_run_still_knows_its_data(run, capsys):
+    with open("data.jsonl", "a") as file:
+        file.write('\n{"text": "one more"}')
+    assert main(f"train {COMMON} {RUNS[run][0]} --checkpoints {run} --dtype=float32".split()) == 1
+    assert "another --data checksum" in capsys.readouterr().err
