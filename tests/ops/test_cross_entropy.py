@@ -157,12 +157,14 @@ def test_the_logits_are_never_held_whole(rows):
     assert compiled.memory_analysis().temp_size_in_bytes < 65536 * 65536 * 4 / 3
 
 
-@pytest.mark.parametrize("rows", [P("rows", None), P(None, "rows")], ids=["B", "T"])
+@pytest.mark.parametrize(
+    ("shape", "rows"), [((12, 9), P("rows", None)), ((4, 32), P(None, "rows"))], ids=["B", "T"]
+)
 @pytest.mark.parametrize("mode", ["auto", "explicit", "explicit, no context", "shard_map"])
-def test_rows_and_vocabulary_split_over_a_mesh(mode, rows):
+def test_rows_and_vocabulary_split_over_a_mesh(mode, shape, rows):
     kind = AxisType.Explicit if "explicit" in mode else AxisType.Auto
     mesh = jax.make_mesh((4, 2), ("rows", "ids"), (kind, kind), devices=jax.devices("cpu"))
-    arguments, function = make((4, 32)), None
+    arguments, function = make(shape), None
     specs = (P(*rows, None), P(None, None if mode == "shard_map" else "ids"), rows, rows)
     if mode == "shard_map":
 

@@ -10,12 +10,17 @@ from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
-from jax_rwkv._binding import common_placement, dispatch
+from jax_rwkv._binding import Backend, Backends, common_placement
 from jax_rwkv._binding.dispatch import Implementation, Plan
 from jax_rwkv.ops import checks
 from jax_rwkv.ops.cross_entropy import reference, xla
 
 OP = "cross_entropy"
+_TOTAL = Backends(
+    OP,
+    Backend("xla", lambda *operands: [xla.total(*operands)]),
+    Backend("reference", lambda *operands: [reference.total(*operands)]),
+)
 
 
 def cross_entropy(
@@ -55,7 +60,7 @@ def cross_entropy(
     targets = _checked_targets(targets, rows, kernel.shape[1])
     weights = None if weights is None else _checked_weights(weights, rows)
     penalty = _checked_penalty(max_logit_penalty, wide)
-    plan = dispatch.plan(OP, implementation, "it has no CUDA kernel")
+    plan = _TOTAL.plan(implementation)
     loss: Array = _on_any_mesh(features, kernel, targets, weights, penalty, plan=plan)
     return loss
 
@@ -141,5 +146,4 @@ def _mean(
     features = jnp.where(scored[..., None], features, 0)
     # Under shard_map, the kernel's gradient varies from device to device as the rows do.
     kernel = common_placement(OP, "", [kernel, features, shares, penalty]).put(kernel, "")
-    total = reference.total if plan.implementation == "reference" else xla.total
-    return total(features[None], kernel, targets[None], shares[None], penalty)
+    return _TOTAL.run(plan, features[None], kernel, targets[None], shares[None], penalty)[0]

@@ -22,10 +22,11 @@ def total(
     """As `reference.total`."""
     axis, count = targets.ndim - 1, FEWEST_PIECES
     if isinstance(targets.size, int):  # An export may leave it open.
-        axis = max(range(targets.ndim), key=lambda axis: (targets.shape[axis], axis))
         devices = max(jax.typeof(x).sharding.mesh.size for x in (features, kernel))
         while targets.size * kernel.shape[1] > count * MOST_LOGITS_PER_DEVICE * max(devices, 1):
             count *= 2
+        # The last axis that is long enough, since earlier ones are more often split over devices.
+        axis = max(range(targets.ndim), key=lambda axis: (min(targets.shape[axis], count), axis))
         count = min(count, targets.shape[axis])
 
     def in_pieces(x: Array) -> Array:
