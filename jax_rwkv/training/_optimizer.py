@@ -28,6 +28,10 @@ def _multiply(updates: Any, _: Any) -> Any:
     )
 
 
+class Recipe(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
+    """What `optimizer` gives. It goes by names and not by shapes, so it can work on `Stacks`."""
+
+
 def optimizer(
     learning_rate: optax.ScalarOrSchedule, *, weight_decay: float = 0.1
 ) -> optax.GradientTransformation:
@@ -50,7 +54,7 @@ def optimizer(
         ),
         optax.masked(optax.stateless(_multiply), _parameters_named(RATE_MULTIPLIERS)),
     )
-    return in_float32(recipe)
+    return Recipe(*in_float32(recipe))
 
 
 class WithRemainders(NamedTuple):

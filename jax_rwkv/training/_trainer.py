@@ -15,10 +15,12 @@ from jax_rwkv.data import Batch
 from jax_rwkv.models import Network, check_network
 from jax_rwkv.nn import checked_size
 from jax_rwkv.training import _loss, _rows
-from jax_rwkv.training._optimizer import in_float32, widened
+from jax_rwkv.training._optimizer import Recipe, in_float32, widened
+from jax_rwkv.training._stacks import Stacks
 
 # On products this large cuBLAS is as fast, and tuning Triton's would be most of the compilation.
-GPU_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
+# Merging products of different blocks, as XLA does where their states are all zeros, only copies.
+GPU_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_dot_merger_threshold_mb": 0}
 # What a network's own layers change in a call: dropout's counter and a batch norm's means.
 CARRIED = nnx.Any(nnx.RngCount, nnx.BatchStat)
 
@@ -69,6 +71,7 @@ class Trainer:
         parameters, carried, self._frozen = map(nnx.to_pure_dict, states)
         if not parameters:
             raise ValueError(f"Trainer: the filter {trainable!r} selects nothing in the model.")
+        stacks = Stacks(parameters) if isinstance(optimizer, Recipe) and mesh is None else None
         optimizer = in_float32(optimizer)
         self.learned: Learned = {
             "parameters": parameters,
@@ -76,7 +79,7 @@ class Trainer:
             **({"carried": carried} if carried else {}),
         }
 
-        step: Any = functools.partial(_step, graph, optimizer, max_logit_penalty)
+        step: Any = functools.partial(_step, graph, optimizer, stacks, max_logit_penalty)
         results = None
         if mesh is not None:
             whole = NamedSharding(mesh, PartitionSpec())
@@ -140,6 +143,7 @@ def _initial_moments(
 def _step(
     graph: nnx.GraphDef[Any],
     optimizer: optax.GradientTransformation,
+    stacks: Stacks | None,
     max_logit_penalty: float,
     learned: Learned,
     pieces: Any,
@@ -169,10 +173,13 @@ def _step(
         (gradients, carried), losses = jax.lax.scan(add_piece, start, pieces)
         loss = losses.sum()
 
-    norm = optax.tree.norm(widened(gradients))
+    if stacks is not None:
+        gradients, learned = stacks.stack((gradients, learned))
+    parameters, norm = learned["parameters"], optax.tree.norm(widened(gradients))
     updates, moments = optimizer.update(gradients, learned["moments"], parameters)
     after = {"parameters": optax.apply_updates(parameters, updates), "moments": moments}
     after |= {"carried": carried} if carried else {}
     # The old values are donated, so this is the last chance to keep NaN out of them.
     finite = jnp.isfinite(loss) & jnp.isfinite(norm)
-    return optax.tree.where(finite, after, learned), loss, norm
+    after = optax.tree.where(finite, after, learned)
+    return after if stacks is None else stacks.unstack(after), loss, norm
