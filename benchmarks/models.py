@@ -19,18 +19,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import peers, profile, report, timing
-from benchmarks.random_model import random_model
+from benchmarks.random_model import SIZES, random_model
 from jax_rwkv import generation, training
 from jax_rwkv.models import RWKV, Config
 from jax_rwkv.nn import rwkv7
 from jax_rwkv.ops.rwkv7_block import cuda as fused_kernels, reference as definitions
-from jax_rwkv.training import Trainer
 
 PEAK_FLOPS = 989e12  # An H100's, in bfloat16.
-SMALL = Config(version=7, vocab_size=65_536, num_layers=24, width=2048)
-LARGE = Config(version=7, vocab_size=65_536, num_layers=32, width=4096)
+SMALL, LARGE = SIZES["1.5B"], SIZES["7.2B"]
 TINY = Config(version=7, vocab_size=64, num_layers=2, width=64)
 TRAIN_TOKENS, PROMPT_TOKENS, NEW_TOKENS = 4096, 32_768, 64
+STEPS_IN_A_ROW = 4  # As in a run, where the host prepares a step during the one before.
 FUSED = ("norm_and_mix", "gates", "output", "products")
 
 Result = dict[str, Any]
@@ -59,24 +58,31 @@ def _outside_embedding(attribute: str, model: RWKV) -> int:
     return _total(attribute, model) - _total(attribute, model.emb)
 
 
-def _time(call: Callable[[], Any], tokens: int) -> Result:
+def _time(call: Callable[[], Any], tokens: int, in_a_row: int = 1) -> Result:
     start = time.perf_counter()
     jax.block_until_ready(call())
     first = time.perf_counter() - start
-    ms = timing.milliseconds(call, samples=3)
+    ms = timing.milliseconds(lambda: [call() for _ in range(in_a_row)], samples=3) / in_a_row
     return {"tokens_per_second": 1e3 * tokens / ms, "ms": ms, "compile_seconds": first - ms / 1e3}
 
 
 def train(work: Work) -> Result:
     model = random_model(work.config, jnp.float32, remat=work.remat, scan_layers=work.remat)
     limit = PEAK_FLOPS / (6 * _outside_embedding("size", model))
-    trainer, losses = Trainer(model, training.optimizer(1e-4)), []
+    trainer, losses = training.Trainer(model, training.optimizer(1e-4)), []
     del model
     tokens = _tokens(work, extra=1)
-    result = _time(lambda: losses.append(float(trainer.step(tokens))), work.batch * work.tokens)
+
+    def step() -> jax.Array:
+        losses.append(trainer.step(tokens))
+        return losses[-1]
+
+    result = _time(step, work.batch * work.tokens, STEPS_IN_A_ROW)
     if not losses[-1] < losses[0]:
         raise ArithmeticError(f"the loss on one batch went from {losses[0]} to {losses[-1]}")
-    parts = {} if work.remat else profile.breakdown(lambda: float(trainer.step(tokens)))
+    parts = {} if work.remat else profile.breakdown(step)
+    if memory := jax.devices()[0].memory_stats():
+        result["peak_bytes"] = memory["peak_bytes_in_use"]
     return result | {"limit": limit, "breakdown_ms": parts}
 
 
@@ -143,6 +149,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("work", choices=WORK, help="one at a time, so that each compiles cold and has all memory")
     add("--wkv", choices=("kernel", "token-scan", "rwkv-ops"), default="kernel")
     add("--unfused", nargs="+", choices=FUSED, default=[], help="leave these kernels to XLA")
+    add("--size", choices=SIZES, help="a released model's, in place of the usual one")
     add("--batch", type=int, help="in place of the usual one")
     add("--layers", type=int, help="in place of the usual number")
     add("--tiny", action="store_true", help="a tiny model, to try the command")
@@ -152,6 +159,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error("rwkv-ops' kernel is timed on sequences only: train or prefill")
 
     work = WORK[args.work]
+    if args.size:
+        work = dataclasses.replace(work, config=SIZES[args.size])
     if args.tiny:
         work = dataclasses.replace(work, config=TINY, batch=min(work.batch, 2), tokens=8)
     work = dataclasses.replace(
@@ -163,7 +172,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     with _variant(args.wkv, args.unfused):
         row = {"batch": work.batch, "layers": work.config.num_layers} | work.measure(work)
     row["card"] = jax.devices()[0].device_kind
-    name = " ".join([args.work, args.wkv, *(f"-{name}" for name in args.unfused)])
+    work_name = f"{args.work}-{args.size}" if args.size else args.work
+    name = " ".join([work_name, args.wkv, *(f"-{name}" for name in args.unfused)])
     print(name, json.dumps(row))
     rows = json.loads(args.out.read_text()) if args.out.exists() else {}
     args.out.write_text(json.dumps(rows | {name: row}, indent=1) + "\n")
