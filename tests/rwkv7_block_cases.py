@@ -1,10 +1,13 @@
 """The fused steps of an RWKV-7 block, as entries for the contract suite's harness."""
 
+from functools import partial
+
+import jax
 import numpy as np
 import rwkv7_block_oracles
 from cases import Op
 
-from jax_rwkv.ops.rwkv7_block import api
+from jax_rwkv.ops import rwkv7_block as fused
 
 
 def _op(kernel, function, oracle, inputs, outputs, sizes, float32=(), **fields):
@@ -33,31 +36,32 @@ def _op(kernel, function, oracle, inputs, outputs, sizes, float32=(), **fields):
     )
 
 
-def _norm_and_mix(shares, x, carried, scale, bias, update=None, mask=None, reset=None, **options):
-    parameters = [scale, bias, *shares]
-    return api.norm_and_mix(
-        x, update, carried, mask, reset, parameters, dtype=shares.dtype, **options
-    )
+def _norm_and_mix(shares, with_standard, implementation, **given):
+    given = dict.fromkeys(("update", "mask", "reset")) | given | {"shares": tuple(shares)}
+    options = {"with_standard": with_standard, "implementation": implementation}
+    mixed = fused.norm_and_mix(fused.MixOperands(**given), dtype=shares.dtype, **options)
+    return jax.tree.leaves(mixed)
 
 
-def _mix_op(name, mixes, more):
+def _mix_op(name, mixes, with_standard=False):
     return _op(
         "mix",
-        _norm_and_mix,
-        rwkv7_block_oracles.norm_and_mix,
-        {"shares": "MC", "x": "BTC", "carried": "BC", "scale": "C", "bias": "C"}
-        | more
+        partial(_norm_and_mix, with_standard=with_standard),
+        partial(rwkv7_block_oracles.norm_and_mix, with_standard=with_standard),
+        {"shares": "MC", "x": "BTC", "update": "BTC", "carried": "BC", "scale": "C", "bias": "C"}
         | {"mask": "BT", "reset": "BT"},
-        {"carried": "BC"} | {f"mix {i}": "BTC" for i in range(mixes)} | dict.fromkeys(more, "BTC"),
-        {"B": 2, "T": 70, "C": 72, "M": mixes},
+        {"carried": "BC", "x": "BTC"}
+        | dict.fromkeys(["standard"] * with_standard + [f"mix {i}" for i in range(mixes)], "BTC"),
+        {"B": 2, "T": 70, "C": 136, "M": mixes},
         float32=("x", "carried"),
         name=name,
-        wide_outputs=("carried", "update"),
-        optional=("mask", "reset"),
+        wide_outputs=("carried", "x"),
+        optional=("update", "mask", "reset"),
     )
 
 
-six_mixes, one_mix = _mix_op("six_mixes", 6, {}), _mix_op("one_mix", 1, {"update": "BTC"})
+six_mixes, one_mix = _mix_op("six_mixes", 6), _mix_op("one_mix", 1)
+three_mixes = _mix_op("three_mixes", 3, with_standard=True)
 
 _PROJECTIONS = ("r", "k", "v", "decay", "rate", "v_first", "blend")
 _GATE_PARAMETERS = ("w0", "a0", "v0", "k_k", "k_a", "r_k")
@@ -65,8 +69,8 @@ _HEADS = {"B": 2, "T": 35, "H": 3, "N": 64}
 
 
 def _gates(implementation, **given):
-    projections, parameters = ([given.get(n) for n in x] for x in (_PROJECTIONS, _GATE_PARAMETERS))
-    return api.gates(projections, given.get("mask"), parameters, implementation=implementation)
+    operands = fused.GateOperands(**dict.fromkeys(("v_first", "blend", "mask")) | given)
+    return fused.gates(operands, implementation=implementation)
 
 
 gates = _op(
@@ -74,15 +78,15 @@ gates = _op(
     _gates,
     rwkv7_block_oracles.gates,
     dict.fromkeys(_PROJECTIONS, "BTHN") | dict.fromkeys(_GATE_PARAMETERS, "HN") | {"mask": "BT"},
-    dict.fromkeys(("log_decay", "k", "v", "a", "b"), "BTHN") | {"score": "BTH"},
+    dict.fromkeys(("r", "log_decay", "k", "v", "a", "b", "bonus_v"), "BTHN") | {"score": "BTH"},
     _HEADS,
     wide_outputs=("log_decay", "score"),
     optional=("v_first", "blend", "mask"),
 )
 
 
-def _output(y, v, gate, score, scale, bias, implementation):
-    return (api.output(y, v, gate, score, [scale, bias], implementation=implementation),)
+def _output(implementation, **given):
+    return (fused.output(fused.OutputOperands(**given), implementation=implementation),)
 
 
 output = _op(
@@ -97,8 +101,8 @@ output = _op(
 
 
 def _products(x, plain, for_tanh, for_sigmoid, implementation):
-    matrices = plain, for_tanh, for_sigmoid
-    return api.products([x, 2 * x, -x], matrices, "nts", implementation=implementation)
+    matrices, activations = (plain, for_tanh, for_sigmoid), ("none", "tanh", "sigmoid")
+    return fused.products([x, 2 * x, -x], matrices, activations, implementation=implementation)
 
 
 products = _op(
@@ -111,4 +115,4 @@ products = _op(
     targets=("jax_rwkv_block_products",),
 )
 
-WALKS = (six_mixes, one_mix, gates, output)
+WALKS = (six_mixes, three_mixes, one_mix, gates, output)

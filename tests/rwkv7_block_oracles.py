@@ -18,32 +18,34 @@ def _standardise(x, epsilon):
     return z, pull_back
 
 
-def norm_and_mix(shares, x, carried, scale, bias, update=None, mask=None, reset=None):
+def norm_and_mix(
+    shares, x, carried, scale, bias, with_standard, update=None, mask=None, reset=None
+):
     total = x if update is None else x + update
     mask = np.ones(x.shape[:2], bool) if mask is None else mask
     reset = np.zeros_like(mask) if reset is None else reset
     mixes, last, history = np.zeros((len(shares), *x.shape)), carried.copy(), []
+    standard = np.zeros(x.shape)
     for at in zip(*np.nonzero(mask), strict=True):  # Each row's real tokens, in order.
         z, pull_norm = _standardise(total[at], 1e-5)
         current, previous = z * scale + bias, last[at[0]] * (not reset[at])
         mixes[:, *at] = current * (1 - shares) + previous * shares
-        last[at[0]] = current
+        last[at[0]], standard[at] = current, z
         history.append((at, z, pull_norm, previous - current))
 
-    def pull_back(dlast, *rest):
-        dmixes, dlast = np.array(rest[: len(shares)]), dlast.copy()
-        dx = np.zeros(x.shape) if update is None else rest[-1].copy()
+    def pull_back(dlast, dx, *rest):
+        dmixes, dlast, dx = np.array(rest[with_standard:]), dlast.copy(), dx.copy()
         gradients = {"shares": np.zeros(shares.shape), "scale": 0 * scale, "bias": 0 * bias}
         for at, z, pull_norm, change in reversed(history):
             dcurrent = dlast[at[0]] + (dmixes[:, *at] * (1 - shares)).sum(0)
             dlast[at[0]] = (dmixes[:, *at] * shares).sum(0) * (not reset[at])
-            dx[at] += pull_norm(dcurrent * scale)
+            dx[at] += pull_norm(dcurrent * scale + (rest[0][at] if with_standard else 0))
             gradients["shares"] += dmixes[:, *at] * change
             gradients["scale"] += dcurrent * z
             gradients["bias"] += dcurrent
         return gradients | {"x": dx, "carried": dlast} | ({} if update is None else {"update": dx})
 
-    return (last, *mixes, *([] if update is None else [total])), pull_back
+    return (last, total, *[standard] * with_standard, *mixes), pull_back
 
 
 def gates(r, k, v, decay, rate, w0, a0, v0, k_k, k_a, r_k, v_first=None, blend=None, mask=None):
@@ -53,12 +55,12 @@ def gates(r, k, v, decay, rate, w0, a0, v0, k_k, k_a, r_k, v_first=None, blend=N
     norm = np.maximum(np.linalg.norm(k * k_k, axis=-1, keepdims=True), 1e-12)
     unit, boost = k * k_k / norm, 1 + (rate - 1) * k_a
 
-    def pull_back(dw, dk, dv, da, db, dscore):
-        dscore, dunit = dscore[..., None], db * rate - da
+    def pull_back(dr, dw, dk, dv, da, db, dbonus, dscore):
+        dscore, dunit, dv = dscore[..., None], db * rate - da, dv + dbonus
         dk = dk + dscore * r * r_k
         dkey = (dunit - unit * (dunit * unit).sum(-1, keepdims=True)) / norm
         each = {
-            "r": dscore * k * boost * r_k,
+            "r": dr + dscore * k * boost * r_k,
             "k": dk * boost + dkey * k_k,
             "v": dv * (1 - share),
             "decay": dw * strongest * decay * (1 - decay),
@@ -76,8 +78,8 @@ def gates(r, k, v, decay, rate, w0, a0, v0, k_k, k_a, r_k, v_first=None, blend=N
             each |= {"v_first": dv * share, "blend": shared["v0"]}
         return each | {name: x.sum((0, 1)) for name, x in shared.items()}
 
-    score = (r * k * boost * r_k).sum(-1)
-    return (strongest * decay, k * boost, v + gap * share, -unit, unit * rate, score), pull_back
+    score, value = (r * k * boost * r_k).sum(-1), v + gap * share
+    return (r, strongest * decay, k * boost, value, -unit, unit * rate, value, score), pull_back
 
 
 def output(y, v, gate, score, scale, bias):

@@ -1,8 +1,8 @@
 // The handlers of the RWKV-7 block's fused kernels. jax_rwkv/ops/rwkv7_block/cuda.py is their
 // caller.
 //
-// A backward handler takes the forward one's operands, the cotangents and any residual. It gives
-// the activations' gradients, and then the parameters' in parts.
+// The parameters are the last operands. A backward handler gives the activations' gradients, and
+// then the parameters' in parts.
 #include "handlers/call.h"
 #include "kernels/rwkv7_block/launch.h"
 
@@ -59,49 +59,86 @@ struct Buffers {
   bool are_results;
 };
 
-// (x, update, carried, mask, reset, scale, bias, *shares) -> (carried, *mixed, sum, moments)
-template <bool kBackward>
-void mix(Call& call) {
-  MixCall work{};
-  const int mixes = work.mixes = call.attribute<int32_t>("mixes");
-  call.require(mixes == 1 || mixes == kMaxMixes, "mixes must be 1 or 6; got ", mixes);
-  if (!call.require_counts(kBackward ? 10 + 2 * mixes : 7 + mixes, kBackward ? 4 : 3 + mixes))
-    return;
-  const ffi::AnyBuffer x = call.peek(0);
-  const int channels = call.size("x's channels", x, -1);
-  const Layout layout(call, x, call.size("x's time", x, -2), channels, call.peek(1).element_type(),
-                      call.peek(5));
-  call.require(channels % 8 == 0 && channels <= kMaxNormChannels,
-               "the channels must be a multiple of 8 up to ", kMaxNormChannels, "; got ", channels);
-  call.require(!kBackward || layout.parameter.type == ffi::F32, "parameters must be F32");
-  const Expected per_row{ffi::F32, int64_t{layout.extent.rows} * channels};
-  const Expected flags{ffi::PRED, layout.tokens, 1}, all_moments{ffi::F32, 2 * layout.tokens, 8};
-  work.extent = layout.extent;
-  work.eps = call.attribute<float>("eps");
-  work.x = call.operand<float>("x", layout.wide);
-  work.update = call.operand("update", layout.tensor.optional());
-  work.carried = call.operand<float>("carried", per_row);
-  work.mask = call.operand<bool>("mask", flags.optional());
-  work.reset = call.operand<bool>("reset", flags.optional());
-  layout.read_parameters(call, work.parameters, 2 + mixes);
-
-  const Buffers buffers{call, !kBackward};
-  const auto with_update = [&](const Expected& x) { return work.update ? x : x.optional(); };
-  MixResults results{buffers.next<float>("the carried token", per_row)};
-  for (int i = 0; i < mixes; ++i) results.mixed[i] = buffers.next("a mix", layout.tensor);
-  results.x = buffers.next<float>("the sum", with_update(layout.wide));
-  Moments* moments =
-      buffers.next<Moments>("moments", kBackward ? all_moments : all_moments.optional());
-  if constexpr (kBackward) {
-    const MixGradients gradients{
-        call.result<float>("dx", layout.wide), call.result("dupdate", with_update(layout.tensor)),
-        call.result<float>("dcarried", per_row), layout.sums(call, 2 + mixes)};
-    call.enqueue([&](cudaStream_t stream) {
-      return mix_backward(work, moments, results, gradients, stream);
-    });
-  } else {
-    call.enqueue([&](cudaStream_t stream) { return mix_forward(work, results, moments, stream); });
+// For activations [..., T, C], of which the first operand is one.
+struct MixLayout : Layout {
+  MixLayout(Call& call, int mixes, ffi::DataType type, ffi::AnyBuffer any_parameter)
+      : Layout(call, call.peek(0), call.size("time", call.peek(0), -2),
+               call.size("channels", call.peek(0), -1), type, any_parameter),
+        mixes(mixes),
+        per_row{ffi::F32, int64_t{extent.rows} * extent.channels},
+        per_token{ffi::F32, tokens, 4} {
+    const int width = norm_channels_per_thread(extent.channels);
+    call.require(extent.channels % 8 == 0 && extent.channels <= width * kMaxNormThreads,
+                 "the channels must be a multiple of 8 up to ", width * kMaxNormThreads, "; got ",
+                 extent.channels);
   }
+
+  // (carried, mask, reset)
+  MixCall read_shift(Call& call) const {
+    const Expected flags = Expected{ffi::PRED, tokens, 1}.optional();
+    return {extent, mixes, call.operand<float>("carried", per_row),
+            call.operand<bool>("mask", flags), call.operand<bool>("reset", flags)};
+  }
+
+  void read_norm_and_shares(Call& call, MixCall& work) const {
+    read_parameters(call, work.parameters, 2 + mixes);
+    std::fill(work.parameters + 2 + mixes, std::end(work.parameters), work.parameters[0]);
+  }
+
+  MixResults read_results(const Buffers& from) const {
+    MixResults results{from.next<float>("the carried token", per_row),
+                       from.next<float>("the sum", wide.optional()),
+                       from.next("the standard tokens", tensor.optional())};
+    for (int i = 0; i < mixes; ++i) results.mixed[i] = from.next("a mix", tensor);
+    return results;
+  }
+
+  int mixes;
+  Expected per_row, per_token;
+};
+
+int count_mixes(Call& call) {
+  const int mixes = call.attribute<int32_t>("mixes");
+  call.require(mixes == 1 || mixes == 3 || mixes == kMaxMixes, "mixes must be 1, 3 or 6; got ",
+               mixes);
+  return mixes;
+}
+
+// (x, update, carried, mask, reset, scale, bias, *shares)
+// -> (carried, sum, standard, *mixed, factors)
+void mix(Call& call) {
+  const int mixes = count_mixes(call);
+  if (!call.require_counts(7 + mixes, 4 + mixes)) return;
+  const MixLayout layout(call, mixes, call.peek_result(3).element_type(), call.peek(5));
+  const MixInputs inputs{call.operand<float>("x", layout.wide),
+                         call.operand("update", layout.tensor.optional()),
+                         call.attribute<float>("eps")};
+  MixCall work = layout.read_shift(call);
+  layout.read_norm_and_shares(call, work);
+  const MixResults results = layout.read_results({call, true});
+  float* factors = call.result<float>("factors", layout.per_token.optional());
+  call.enqueue(
+      [&](cudaStream_t stream) { return mix_forward(work, inputs, results, factors, stream); });
+}
+
+// (standard, factors, carried, mask, reset, *cotangents, scale, bias, *shares)
+// -> (dx, dupdate, dcarried, sums)
+void mix_gradients(Call& call) {
+  const int mixes = count_mixes(call);
+  if (!call.require_counts(10 + 2 * mixes, 4)) return;
+  const MixLayout layout(call, mixes, call.peek(0).element_type(), call.peek(8 + mixes));
+  call.require(layout.parameter.type == ffi::F32, "parameters must be F32");
+  const MixRecord record{call.operand("the standard tokens", layout.tensor),
+                         call.operand<float>("factors", layout.per_token)};
+  MixCall work = layout.read_shift(call);
+  const MixResults cotangents = layout.read_results({call, false});
+  layout.read_norm_and_shares(call, work);
+  const MixGradients gradients{
+      call.result<float>("dx", layout.wide), call.result("dupdate", layout.tensor.optional()),
+      call.result<float>("dcarried", layout.per_row), layout.sums(call, 2 + mixes)};
+  call.enqueue([&](cudaStream_t stream) {
+    return mix_backward(work, record, cotangents, gradients, stream);
+  });
 }
 
 // For activations that XLA shows as [..., H, T, N].
@@ -123,10 +160,11 @@ struct HeadLayout : Layout {
 
 // (r, k, v, decay, rate, v_first, blend, mask, w0, a0, v0, k_k, k_a, r_k)
 // -> (log_decay, k, v, a, b, score)
+// The backward pass takes their cotangents after the mask, and then those of r and the bonus's v.
 template <bool kBackward>
 void gates(Call& call) {
-  if (!call.require_counts(kBackward ? 20 : 14, kBackward ? 8 : 6)) return;
-  const HeadLayout layout(call, call.peek(0), call.peek(8));
+  if (!call.require_counts(kBackward ? 22 : 14, kBackward ? 8 : 6)) return;
+  const HeadLayout layout(call, call.peek(0), call.peek(kBackward ? 16 : 8));
   const Expected tensor = layout.tensor;
   const Expected blended =
       call.peek(5).element_count() ? tensor : Expected{tensor.type, 0}.optional();
@@ -139,7 +177,6 @@ void gates(Call& call) {
   GateCall work{layout.extent, layout.head_size, activations({call, false})};
   work.mask =
       call.operand<bool>("mask", Expected{ffi::PRED, layout.per_head.elements, 1}.optional());
-  layout.read_parameters(call, work.parameters, 6);
   const Buffers buffers{call, !kBackward};
   const GateResults results{buffers.next<float>("log_decay", layout.wide),
                             buffers.next("the key", tensor),
@@ -147,11 +184,17 @@ void gates(Call& call) {
                             buffers.next("a", tensor),
                             buffers.next("b", tensor),
                             buffers.next<float>("score", layout.per_head)};
+  GateCotangents cotangents{results};
+  if constexpr (kBackward) {
+    cotangents.r = call.operand("dr", tensor);
+    cotangents.bonus_v = call.operand("the bonus's dv", tensor);
+  }
+  layout.read_parameters(call, work.parameters, 6);
   if constexpr (kBackward) {
     const GateActivations gradients = activations({call, true});
     const PartialSums sums = layout.sums(call, 6);
     call.enqueue([&](cudaStream_t stream) {
-      return gates_backward(work, results, gradients, sums, stream);
+      return gates_backward(work, cotangents, gradients, sums, stream);
     });
   } else {
     call.enqueue([&](cudaStream_t stream) { return gates_forward(work, results, stream); });
@@ -159,10 +202,11 @@ void gates(Call& call) {
 }
 
 // (y, v, gate, score, scale, bias) -> the gated output
+// The backward pass takes its cotangent after the score.
 template <bool kBackward>
 void output(Call& call) {
   if (!call.require_counts(kBackward ? 7 : 6, kBackward ? 5 : 1)) return;
-  const HeadLayout layout(call, call.peek(0), call.peek(4));
+  const HeadLayout layout(call, call.peek(0), call.peek(kBackward ? 5 : 4));
   const auto activations = [&](const Buffers& from) {
     return OutputActivations{from.next("y", layout.tensor), from.next("v", layout.tensor),
                              from.next("gate", layout.tensor),
@@ -170,8 +214,8 @@ void output(Call& call) {
   };
   OutputCall work{layout.extent, layout.head_size, call.attribute<float>("eps"),
                   activations({call, false})};
-  layout.read_parameters(call, work.parameters, 2);
   void* result = Buffers{call, !kBackward}.next("the output", layout.tensor);
+  layout.read_parameters(call, work.parameters, 2);
   if constexpr (kBackward) {
     const OutputActivations gradients = activations({call, true});
     const PartialSums sums = layout.sums(call, 2);
@@ -183,7 +227,7 @@ void output(Call& call) {
   }
 }
 
-// (x, matrix, x, matrix...) -> (y, y...). `activations` has a letter for each: n, t or s.
+// (x, matrix, x, matrix...) -> (y, y...). `activations` has the initial of each: n, t or s.
 void thin_products(Call& call) {
   const auto activations = call.attribute<std::string_view>("activations");
   ProductsCall work{};
@@ -213,8 +257,8 @@ void thin_products(Call& call) {
 }  // namespace rwkv7_block
 
 std::vector<Target> rwkv7_block_targets() {
-  return {target<rwkv7_block::mix<false>>("jax_rwkv_block_mix_forward"),
-          target<rwkv7_block::mix<true>>("jax_rwkv_block_mix_backward"),
+  return {target<rwkv7_block::mix>("jax_rwkv_block_mix_forward"),
+          target<rwkv7_block::mix_gradients>("jax_rwkv_block_mix_backward"),
           target<rwkv7_block::gates<false>>("jax_rwkv_block_gates_forward"),
           target<rwkv7_block::gates<true>>("jax_rwkv_block_gates_backward"),
           target<rwkv7_block::output<false>>("jax_rwkv_block_output_forward"),

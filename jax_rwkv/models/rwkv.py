@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 import jax
@@ -21,6 +22,7 @@ from jax_rwkv.nn import (
     LayerNorm,
     LogicalAxes,
     Numerics,
+    Stream,
     float_dtype,
     orthogonal,
     row_sharding,
@@ -34,12 +36,13 @@ EMBEDDING_RANGE = 1e-4
 
 
 def _call_block(
-    block: Block, x: jax.Array, state: BlockState, flags: Flags, v_first: jax.Array | None
-) -> tuple[jax.Array, BlockState, jax.Array | None]:
+    block: Block, x: Any, state: BlockState, flags: Flags, v_first: jax.Array | None
+) -> tuple[Any, BlockState, jax.Array | None]:
     mesh, block = sharding.automatic_mesh(block), sharding.for_use(block, block.numerics.dtype)
     advance = block._advance if flags.slots is None else block._advance_in_pool
-    x, state, v_first = advance(sharding.split_rows(x, mesh), state, flags, v_first)
-    return sharding.split_rows(x, mesh), state, v_first
+    split_rows = partial(jax.tree.map, partial(sharding.split_rows, mesh=mesh))
+    x, state, v_first = advance(split_rows(x), state, flags, v_first)
+    return split_rows(x), state, v_first
 
 
 # Blocks have one structure, so a deep model is traced once, not once per layer.
@@ -192,12 +195,8 @@ class RWKV(nnx.Module):
 
     def _features(self, tokens: jax.Array, state: State, flags: Flags) -> tuple[jax.Array, State]:
         x = self.ln0(zero_padding(self._embed(tokens), flags.mask))
-        # For a single token, copying the parameters would cost more than using them.
-        # Nor would a pool stay in place.
-        scan = self.scan_layers and tokens.shape[1] > 1 and len(self.blocks) > 2
-        scan &= flags.slots is None
         decoded = tokens.shape[1] == 1 and self.blocks[0]._decode(self.blocks, x, state, flags)
-        x, state = decoded or (self._scan_blocks if scan else self._loop_blocks)(x, state, flags)
+        x, state = decoded or self._run_blocks(x, state, flags)
         return zero_padding(self.ln_out(x), flags.mask), state
 
     def _embed(self, tokens: jax.Array) -> jax.Array:
@@ -213,7 +212,17 @@ class RWKV(nnx.Module):
             return _advance_with_remat
         return _advance_gathering_twice if sharding.is_gathered_for_use(self.ln_out) else _advance
 
-    def _loop_blocks(self, x: jax.Array, state: State, flags: Flags) -> tuple[jax.Array, State]:
+    def _run_blocks(self, x: jax.Array, state: State, flags: Flags) -> tuple[jax.Array, State]:
+        # For a single token, copying the parameters would cost more than using them.
+        # Nor would a pool stay in place.
+        scan = self.scan_layers and x.shape[1] > 1 and len(self.blocks) > 2 and flags.slots is None
+        run = self._scan_blocks if scan else self._loop_blocks
+        if self.remat or not self.blocks[0].takes_stream:  # A stream is more to keep than its sum.
+            return run(x, state, flags)
+        stream, state = run(Stream.of(x), state, flags)
+        return stream.total(), state
+
+    def _loop_blocks(self, x: Any, state: State, flags: Flags) -> tuple[Any, State]:
         advance = self._block_call()
         v_first, new_state = None, []
         for block, before in zip(self.blocks, state, strict=True):
@@ -221,7 +230,7 @@ class RWKV(nnx.Module):
             new_state.append(after)
         return x, tuple(new_state)
 
-    def _scan_blocks(self, x: jax.Array, state: State, flags: Flags) -> tuple[jax.Array, State]:
+    def _scan_blocks(self, x: Any, state: State, flags: Flags) -> tuple[Any, State]:
         advance = self._block_call()
         layers, v_first, first_states = list(zip(self.blocks, state, strict=True)), None, []
         if self.blocks[0].hands_on_values:  # The first block differs from the others.
@@ -229,7 +238,7 @@ class RWKV(nnx.Module):
             x, after, v_first = advance(block, x, before, flags, None)
             first_states.append(after)
 
-        def apply(x: jax.Array, layer: tuple[Block, BlockState]) -> tuple[Any, BlockState]:
+        def apply(x: Any, layer: tuple[Block, BlockState]) -> tuple[Any, BlockState]:
             block, before = layer
             x, after, _ = advance(block, x, before, flags, v_first)
             return x, after

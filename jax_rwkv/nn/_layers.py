@@ -291,6 +291,7 @@ class ChannelMix(Layer[jax.Array]):
 
 
 class Block(Layer[BlockState]):
+    takes_stream: ClassVar[bool] = False  # Whether `_advance` also maps a `Stream` to a `Stream`.
     _parts: ClassVar[tuple[type[TimeMix], type[ChannelMix]]]
 
     @classmethod

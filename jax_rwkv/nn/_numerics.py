@@ -90,7 +90,7 @@ class Numerics:
         """The `out_dtype` of a product that may pass 65,504, which is float16's largest value."""
         return jnp.float32 if self.dtype == jnp.float16 else None
 
-    def matmul(self, x: jax.Array, matrix: nnx.Param[jax.Array]) -> jax.Array:
+    def matmul(self, x: jax.Array, matrix: nnx.Param[jax.Array] | jax.Array) -> jax.Array:
         weights = matrix[...].astype(self.dtype)
         return jnp.matmul(x.astype(self.dtype), weights, precision=self.precision)
 

@@ -2,26 +2,42 @@
 
 import math
 import warnings
-from collections.abc import Sequence
-from typing import ClassVar
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.nn.initializers import zeros
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jax_rwkv import wkv7, wkv7_step
 from jax_rwkv.nn import _layers, _rwkv7_decoding
 from jax_rwkv.nn._layers import Blueprint, LogicalAxes, StateT
 from jax_rwkv.nn._numerics import HeadNorm, LayerNorm, orthogonal, squared_relu
-from jax_rwkv.nn._sequence import BlockState, Flags, TimeMixState, weigh_previous, zero_padding
+from jax_rwkv.nn._sequence import (
+    BlockState,
+    Flags,
+    Stream,
+    TimeMixState,
+    weigh_previous,
+    zero_padding,
+)
 from jax_rwkv.ops import rwkv7_block as fused
 
 __all__ = ["Block", "ChannelMix", "TimeMix"]
 
 RANK_FACTORS = {"decay_rank": 2.5, "rate_rank": 2.5, "value_rank": 1.7, "gate_rank": 5.0}
+# The low-rank paths, by the letter in their parameters' names, with what stands between their two
+# products: the decay's, the rate's, the gate's and that of the blend with `v_first`.
+LOW_RANK: dict[str, fused.Activation] = {"w": "tanh", "a": "none", "g": "sigmoid", "v": "none"}
+
+ByPath = Mapping[str, jax.Array]
+
+
+def _paths(v_first: jax.Array | None) -> list[str]:
+    return [path for path in LOW_RANK if path != "v" or v_first is not None]
 
 
 class _ValueResidualLayer(_layers.Layer[StateT]):
@@ -115,45 +131,106 @@ class TimeMix(_ValueResidualLayer[TimeMixState], _layers.TimeMix):
         flags: Flags,
         v_first: jax.Array | None,
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
-        mixes = [weigh_previous(x, previous, share) for share in self._shares]
-        return self._attend(mixes, state, flags, v_first)
+        mixes = {name: weigh_previous(x, previous, self._share(name)) for name in "rwkvag"}
+        return self._attend(mixes, self._narrow(mixes, _paths(v_first)), state, flags, v_first)
 
-    @property
-    def _shares(self) -> list[nnx.Param[jax.Array]]:
-        return [self.x_r, self.x_w, self.x_k, self.x_v, self.x_a, self.x_g]
+    def _share(self, name: str) -> nnx.Param[jax.Array]:
+        share: nnx.Param[jax.Array] = getattr(self, f"x_{name}")
+        return share
+
+    def _factors(self, paths: Iterable[str], side: int, dtype: DTypeLike) -> ByPath:
+        return {path: getattr(self, f"{path}{side}")[...].astype(dtype) for path in paths}
+
+    def _narrow(self, mixes: ByPath, paths: Sequence[str]) -> ByPath:
+        """The first product of each low-rank path, activated."""
+        hidden = fused.products(
+            [mixes[path] for path in paths],
+            list(self._factors(paths, 1, self.numerics.dtype).values()),
+            [LOW_RANK[path] for path in paths],
+            implementation=self.implementation,
+        )
+        return dict(zip(paths, hidden, strict=True))
+
+    def _narrow_unmixed(
+        self,
+        standard: jax.Array,
+        norm: LayerNorm,
+        carried: jax.Array,
+        flags: Flags,
+        paths: Sequence[str],
+    ) -> ByPath:
+        """`_narrow` from the norm's standard tokens, in one product and without their mixes.
+
+        A mix is linear, so the norm's scale and the shares go into the matrices, and the shift
+        acts on the narrow results: mix @ W = x @ W + shift(x @ (share W)) - x @ (share W).
+        """
+        numerics, matrices = self.numerics, self._factors(paths, 1, jnp.float32)
+        weighed = [self._share(p)[...].astype(jnp.float32)[:, None] * matrices[p] for p in paths]
+        both = jnp.concatenate([*matrices.values(), *weighed], axis=1)
+        scale, bias = (p[...].astype(jnp.float32)[:, None] for p in (norm.scale, norm.bias))
+        narrow = numerics.matmul(standard, scale * both).astype(jnp.float32)
+        whole, shared = jnp.split(narrow + (bias * both).sum(0)[None, None], 2, axis=-1)
+        carried = numerics.matmul(carried, jnp.concatenate(weighed, axis=1))
+        earlier, _ = fused.token_shift(shared, carried, flags.mask, flags.reset)
+        ends = np.cumsum([matrix.shape[1] for matrix in weighed])
+        parts = jnp.split((whole + (earlier - shared)).astype(numerics.dtype), ends[:-1], axis=-1)
+        return {p: fused.ACTIVATIONS[LOW_RANK[p]](x) for p, x in zip(paths, parts, strict=True)}
 
     def _attend(
-        self, mixes: Sequence[jax.Array], state: jax.Array, flags: Flags, v_first: jax.Array | None
+        self,
+        mixes: ByPath,
+        hidden: ByPath,
+        state: jax.Array,
+        flags: Flags,
+        v_first: jax.Array | None,
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
-        xr, xw, xk, xv, xa, xg = mixes
+        """From the mixes r, k and v, and the low-rank paths' `hidden` values."""
         heads, implementation = self._split_heads, self.implementation
+        r, k, v = self.receptance(mixes["r"]), self.key(mixes["k"]), self.value(mixes["v"])
+        matrices = self._factors(hidden, 2, self.numerics.dtype)
 
-        def per_head(*parameters: nnx.Param[jax.Array]) -> list[jax.Array]:
-            return [p[...].reshape(-1, self.head_size) for p in parameters]
-
-        def low_rank(
-            inputs: Sequence[jax.Array], matrices: Sequence[nnx.Param[jax.Array]], activations: str
-        ) -> list[jax.Array]:
-            count = 3 if v_first is None else 4  # The first block blends no values.
-            weights = [matrix[...].astype(self.numerics.dtype) for matrix in matrices[:count]]
-            return fused.products(
-                inputs[:count], weights, activations[:count], implementation=implementation
+        def widen(paths: Sequence[str]) -> ByPath:
+            inputs, factors = ([each[path] for path in paths] for each in (hidden, matrices))
+            wide = fused.products(
+                inputs, factors, ["none"] * len(paths), implementation=implementation
             )
+            return dict(zip(paths, map(heads, wide), strict=True))
 
-        hidden = low_rank((xw, xa, xg, xv), (self.w1, self.a1, self.g1, self.v1), "tnsn")
-        decay, rate, gate, *blend = low_rank(hidden, (self.w2, self.a2, self.g2, self.v2), "nnnn")
-        r, k, own_v = self.receptance(xr), self.key(xk), self.value(xv)
-        blending = [None, None] if v_first is None else [v_first, *blend]
-        *inputs, score = fused.gates(
-            jax.tree.map(heads, [r, k, own_v, decay, rate, *blending]),
-            flags.mask,
-            per_head(self.w0, self.a0, self.v0, self.k_k, self.k_a, self.r_k),
-            implementation=implementation,
+        def per_head(module: nnx.Module, *names: str) -> dict[str, jax.Array]:
+            return {name: getattr(module, name)[...].reshape(-1, self.head_size) for name in names}
+
+        # One token's products share a launch. A sequence's stand inside the checkpoints: they and
+        # the gated output are as large as any activation, and cheap to compute again.
+        at_once = widen(list(hidden)) if r.shape[1] == 1 else None
+
+        @jax.checkpoint
+        def gates() -> fused.Gated:
+            wide = at_once or widen([path for path in hidden if path != "g"])
+            operands = fused.GateOperands(
+                r=heads(r),
+                k=heads(k),
+                v=heads(v),
+                decay=wide["w"],
+                rate=wide["a"],
+                v_first=None if v_first is None else heads(v_first),
+                blend=wide.get("v"),
+                mask=flags.mask,
+                **per_head(self, "w0", "a0", "v0", "k_k", "k_a", "r_k"),
+            )
+            return fused.gates(operands, implementation=implementation)
+
+        @jax.checkpoint
+        def output(y: jax.Array, bonus_v: jax.Array, score: jax.Array) -> jax.Array:
+            gate, norm = (at_once or widen(["g"]))["g"], per_head(self.ln_x, "scale", "bias")
+            operands = fused.OutputOperands(y=y, v=bonus_v, gate=gate, score=score, **norm)
+            y = fused.output(operands, implementation=implementation)
+            return self.output(jax.lax.collapse(y, 2))
+
+        x = gates()
+        y, state = self._recur(
+            wkv7, wkv7_step, (x.r, x.log_decay, x.k, x.v, x.a, x.b), state, flags
         )
-        y, state = self._recur(wkv7, wkv7_step, (heads(r), *inputs), state, flags)
-        norm = per_head(self.ln_x.scale, self.ln_x.bias)
-        y = fused.output(y, inputs[2], heads(gate), score, norm, implementation=implementation)
-        return self.output(jax.lax.collapse(y, 2)), state, own_v if v_first is None else v_first
+        return output(y, x.bonus_v, x.score), state, v if v_first is None else v_first
 
 
 class ChannelMix(_layers.ChannelMix):
@@ -178,6 +255,7 @@ class Block(_ValueResidualLayer[BlockState], _layers.Block):
     """Adds a time mix and a channel mix, each after a layer norm, to `x`."""
 
     version = 7
+    takes_stream = True
     _parts = TimeMix, ChannelMix
     _decode = staticmethod(_rwkv7_decoding.decode)
     att: TimeMix
@@ -188,31 +266,48 @@ class Block(_ValueResidualLayer[BlockState], _layers.Block):
         return self.att._is_first
 
     def _advance(
-        self, x: jax.Array, state: BlockState, flags: Flags, v_first: jax.Array | None
-    ) -> tuple[jax.Array, BlockState, jax.Array | None]:
+        self, x: Any, state: BlockState, flags: Flags, v_first: jax.Array | None
+    ) -> tuple[Any, BlockState, jax.Array | None]:
         """As in the other versions, but each norm is fused with the shift and mixes after it."""
+        if not isinstance(x, Stream):
+            stream, state, v_first = self._advance(Stream.of(x), state, flags, v_first)
+            return zero_padding(stream.total(), flags.mask).astype(x.dtype), state, v_first
 
         def norm_and_mix(
+            stream: Stream,
             norm: LayerNorm,
-            shares: Sequence[nnx.Param[jax.Array]],
-            update: jax.Array | None,
+            shares: Iterable[nnx.Param[jax.Array]],
             carried: jax.Array,
-        ) -> list[jax.Array]:
+            with_standard: bool = False,
+        ) -> fused.Mixed:
+            operands = fused.MixOperands(
+                x=stream.x,
+                update=stream.update,
+                carried=carried,
+                mask=flags.mask,
+                reset=flags.reset,
+                scale=norm.scale[...],
+                bias=norm.bias[...],
+                shares=tuple(share[...] for share in shares),
+            )
             return fused.norm_and_mix(
-                x.astype(jnp.float32),
-                update,
-                carried,
-                flags.mask,
-                flags.reset,
-                [p[...] for p in (norm.scale, norm.bias, *shares)],
+                operands,
                 dtype=self.numerics.dtype,
+                with_standard=with_standard,
                 implementation=self.implementation,
             )
 
-        time_shift, *mixes = norm_and_mix(self.ln1, self.att._shares, None, state.time_shift)
-
-        update, wkv, v_first = self.att._attend(mixes, state.wkv, flags, v_first)
-        shift, mix, total = norm_and_mix(self.ln2, [self.ffn.x_k], update, state.channel_shift)
-        total += self.ffn._feed_forward(mix).astype(total.dtype)
-        after = BlockState(time_shift, wkv, shift)
-        return zero_padding(total, flags.mask).astype(x.dtype), after, v_first
+        att, paths, is_sequence = self.att, _paths(v_first), x.shape[1] != 1
+        names = "rkv" if is_sequence else "rwkvag"
+        first = norm_and_mix(x, self.ln1, map(att._share, names), state.time_shift, is_sequence)
+        mixes = dict(zip(names, first.mixes, strict=True))
+        if first.standard is None:
+            hidden = att._narrow(mixes, paths)
+        else:
+            hidden = att._narrow_unmixed(first.standard, self.ln1, state.time_shift, flags, paths)
+        update, wkv, v_first = att._attend(mixes, hidden, state.wkv, flags, v_first)
+        second = norm_and_mix(
+            Stream(first.x, update), self.ln2, [self.ffn.x_k], state.channel_shift
+        )
+        x = Stream(second.x, self.ffn._feed_forward(*second.mixes))
+        return x, BlockState(first.carried, wkv, second.carried), v_first

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import rwkv7_block_cases
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
-from rwkv7_block_cases import gates, one_mix, output, products, six_mixes
+from rwkv7_block_cases import gates, one_mix, output, products, six_mixes, three_mixes
 
 from . import harness, test_transformations as transformations
 from .harness import check, implementations
@@ -39,6 +39,9 @@ def test_the_kernels(op, implementation, dtype):
     ("op", "sizes"),
     [
         (six_mixes, {"T": 1, "C": 4096}),
+        (three_mixes, {"B": 1, "T": 3, "C": 8192}),
+        (one_mix, {"B": 1, "T": 2, "C": 4104}),
+        (three_mixes, {"B": 1, "T": 2, "C": 2560}),
         (one_mix, {"T": 3, "C": 8}),
         (gates, {"T": 1, "H": 5, "N": 128}),
         (output, {"T": 2, "H": 131, "N": 4}),
@@ -50,7 +53,7 @@ def test_the_extreme_sizes(op, implementation, sizes):
 
 
 @implementations("cuda", "xla")
-@ops(six_mixes, one_mix)
+@ops(three_mixes, one_mix)
 @pytest.mark.parametrize("real", [slice(0), slice(3), slice(40, 45), slice(0, None, 69)], ids=str)
 def test_the_shift_skips_long_padding_whatever_it_holds(op, implementation, real):
     arguments = op.make()
@@ -79,15 +82,45 @@ def test_thin_products(implementation, dtype, sizes):
 
 
 @kernels
+def test_other_products_are_left_to_xla(implementation):
+    arguments = products.make(O=12)
+    outputs = jax.jit(harness.bind(products, implementation))(arguments)
+    expected, _ = products.oracle(**harness.widen(arguments))
+    harness.assert_outputs(products, "float32", outputs, expected)
+
+
 @pytest.mark.parametrize(
-    ("op", "sizes"),
-    [(six_mixes, {"C": 12}), (gates, {"N": 12}), (products, {"O": 12})],
+    ("op", "sizes", "reason"),
+    [
+        (one_mix, {"C": 12}, "norm_and_mix.* multiples of 8 up to 8192; got 12"),
+        (one_mix, {"C": 8200}, "norm_and_mix.* multiples of 8 up to 8192; got 8200"),
+        (gates, {"N": 12}, "gates.* head sizes 4, 8, 16, 32, 64, 128; got 12"),
+        (output, {"N": 2}, "output.* head sizes 4, 8, 16, 32, 64, 128; got 2"),
+    ],
     ids=lambda x: getattr(x, "name", ""),
 )
-def test_other_sizes_take_the_definition(op, implementation, sizes):
-    arguments = op.make(**sizes)
-    outputs = jax.jit(harness.bind(op, implementation))(arguments)
-    harness.assert_outputs(op, "float32", outputs, op.oracle(**harness.widen(arguments))[0])
+def test_other_sizes_warn_on_a_gpu_or_are_refused(op, sizes, reason, install):
+    install(["90"])
+    arguments = op.make(T=2, **sizes)
+    with pytest.raises(ValueError, match=reason):
+        harness.bind(op, "cuda")(arguments)
+    function = jax.jit(harness.bind(op, None))
+    with pytest.warns(RuntimeWarning, match=reason):
+        function.trace(arguments).lower(lowering_platforms=("cuda",))
+    harness.assert_outputs(
+        op, "float32", function(arguments), op.oracle(**harness.widen(arguments))[0]
+    )
+
+
+def test_split_channels_warn_on_a_gpu(install):
+    install(["90"])
+    mesh = jax.make_mesh((2,), ("model",), (AxisType.Explicit,), devices=jax.devices("cpu")[:2])
+    arguments = one_mix.make(T=2, without=one_mix.optional)
+    split = NamedSharding(mesh, PartitionSpec(None, None, "model"))
+    arguments["x"] = jax.device_put(arguments["x"], split)
+    arguments["carried"] = jax.device_put(arguments["carried"], split.update(spec=split.spec[1:]))
+    with jax.set_mesh(mesh), pytest.warns(RuntimeWarning, match="got C on 'model'"):
+        jax.jit(harness.bind(one_mix, None)).trace(arguments).lower(lowering_platforms=("cuda",))
 
 
 @kernels
@@ -113,7 +146,7 @@ def test_second_derivatives(op, implementation):
 
 
 @kernels
-@ops(six_mixes, gates)
+@ops(three_mixes, gates)
 def test_under_shard_map(op, implementation):
     mesh = jax.make_mesh((min(2, jax.device_count()),), ("B",), axis_types=(AxisType.Auto,))
     rows = {name: PartitionSpec("B" if "B" in axes else None) for name, axes in op.inputs.items()}

@@ -67,7 +67,7 @@ __global__ void __launch_bounds__(HeadWalk::kThreads)
 
 template <class T>
 __global__ void __launch_bounds__(HeadWalk::kThreads, 4)
-    gates_backward_kernel(const GateCall call, const GateResults cotangents,
+    gates_backward_kernel(const GateCall call, const GateCotangents cotangents,
                           const GateActivations out, PartialSums parameters) {
   const HeadWalk walk(call.extent, call.head_size);
   const Parameters p = Parameters::load(walk, call);
@@ -77,7 +77,8 @@ __global__ void __launch_bounds__(HeadWalk::kThreads, 4)
 #pragma unroll 1
   for (int64_t at = walk.token(walk.begin); at < walk.token(walk.end); ++at) {
     const Values dw = walk.load<float>(cotangents.log_decay, at);
-    const Values dk = walk.load<T>(cotangents.k, at), dv = walk.load<T>(cotangents.v, at);
+    const Values dr = walk.load<T>(cotangents.r, at), dk = walk.load<T>(cotangents.k, at);
+    const Values dv = Values(walk.load<T>(cotangents.v, at)) + walk.load<T>(cotangents.bonus_v, at);
     const Values da = walk.load<T>(cotangents.a, at), db = walk.load<T>(cotangents.b, at);
     const float d_score = walk.of_head(cotangents.score, at);
     const Token<T> x(walk, call, p, at);
@@ -87,7 +88,7 @@ __global__ void __launch_bounds__(HeadWalk::kThreads, 4)
     const Values d_key = x.inverse_norm * (d_direction - x.direction * (x.is_tiny ? 0.0f : along));
     const Values d_decay = dw * x.strongest * slope(x.decay);
     const Values d_rate = (db * x.direction + d_boosted * x.k * p.k_a) * slope(x.rate);
-    walk.store<T>(out.r, at, d_score * x.k * x.boost * p.r_k);
+    walk.store<T>(out.r, at, dr + d_score * x.k * x.boost * p.r_k);
     walk.store<T>(out.k, at, d_boosted * x.boost + d_key * p.k_k);
     walk.store<T>(out.v, at, dv * (1.0f - x.blend));
     walk.store<T>(out.decay, at, d_decay);
@@ -113,7 +114,7 @@ cudaError_t gates_forward(const GateCall& call, const GateResults& results, cuda
   });
 }
 
-cudaError_t gates_backward(const GateCall& call, const GateResults& cotangents,
+cudaError_t gates_backward(const GateCall& call, const GateCotangents& cotangents,
                            const GateActivations& gradients, PartialSums parameters,
                            cudaStream_t stream) {
   return with_type(call.extent.dtype, [&](auto t) {

@@ -8,7 +8,13 @@
 
 namespace jax_rwkv::rwkv7_block {
 
-constexpr int kMaxMixes = 6, kMaxNormChannels = 4096, kMaxHeadSize = 128, kMaxProducts = 4;
+constexpr int kMaxMixes = 6, kMaxHeadSize = 128, kMaxProducts = 4;
+
+// A norm takes one block for a whole token, so the wider it is, the more channels a thread holds.
+constexpr int kMaxNormThreads = 512;
+constexpr int norm_channels_per_thread(int channels) {
+  return channels <= 8 * kMaxNormThreads ? 8 : 16;
+}
 
 // Activations are [rows, time, channels]. A block walks along a stretch of one row's tokens.
 struct Extent {
@@ -23,40 +29,47 @@ struct Extent {
 // channels].
 using PartialSums = float*;
 
+// What both passes of a mix take.
 struct MixCall {
   Extent extent;
-  int mixes;  // 1 or kMaxMixes.
-  float eps;
-  const float* x;
-  const void* update;                     // Or null.
-  const float* carried;                   // [rows, channels]
-  const bool *mask, *reset;               // [rows, time], or null.
-  const void* parameters[2 + kMaxMixes];  // The norm's scale and bias, then the shares.
+  int mixes;                 // 1, 3 or kMaxMixes.
+  const float* carried;      // [rows, channels]
+  const bool *mask, *reset;  // [rows, time], or null.
+  // The norm's scale and bias, then the shares. Those past `mixes` are read too, and not used.
+  const void* parameters[2 + kMaxMixes];
 };
 
-// A token's mean, and the reciprocal of its standard deviation.
-struct alignas(8) Moments {
-  float mean, scale;
+struct MixInputs {
+  const float* x;
+  const void* update;  // Or null.
+  float eps;
 };
 
 // The results, or their cotangents.
 struct MixResults {
   float* carried;
+  float* x;        // With the update. Or null.
+  void* standard;  // x at mean 0 and variance 1. Or null.
   void* mixed[kMaxMixes];
-  float* x;  // Null without `update`.
+};
+
+// What the backward pass has in place of x.
+struct MixRecord {
+  const void* standard;
+  const float* factors;  // [rows, time]: the reciprocal of each token's standard deviation.
 };
 
 struct MixGradients {
   float* x;
-  void* update;
+  void* update;  // Or null.
   float* carried;
   PartialSums parameters;
 };
 
-// `moments` is [rows, time]; the forward pass takes null.
-cudaError_t mix_forward(const MixCall& call, const MixResults& results, Moments* moments,
-                        cudaStream_t stream);
-cudaError_t mix_backward(const MixCall& call, const Moments* moments, const MixResults& cotangents,
+// `factors` is null for inference.
+cudaError_t mix_forward(const MixCall& call, const MixInputs& inputs, const MixResults& results,
+                        float* factors, cudaStream_t stream);
+cudaError_t mix_backward(const MixCall& call, const MixRecord& record, const MixResults& cotangents,
                          const MixGradients& gradients, cudaStream_t stream);
 
 // The activations that WKV-7's inputs are made from, or their gradients.
@@ -79,8 +92,12 @@ struct GateResults {
   float* score;  // [rows, time, heads]
 };
 
+struct GateCotangents : GateResults {
+  const void *r, *bonus_v;  // From the other uses of r and of the result v.
+};
+
 cudaError_t gates_forward(const GateCall& call, const GateResults& results, cudaStream_t stream);
-cudaError_t gates_backward(const GateCall& call, const GateResults& cotangents,
+cudaError_t gates_backward(const GateCall& call, const GateCotangents& cotangents,
                            const GateActivations& gradients, PartialSums parameters,
                            cudaStream_t stream);
 

@@ -8,7 +8,16 @@
 
 namespace jax_rwkv::rwkv7_block {
 
-// A thread's channels of one token, with elementwise arithmetic.
+// A thread's channels come in pieces, a warp's worth of which is contiguous in any dtype.
+constexpr int kPiece = 4;
+
+// A thread's channels of one token, as they lie in memory.
+template <class T, int kWidth>
+struct Stored {
+  Packed<T, kPiece> pieces[kWidth / kPiece];
+};
+
+// The same in float32, with elementwise arithmetic.
 template <int kWidth>
 struct Channels {
   template <class Element>
@@ -23,6 +32,9 @@ struct Channels {
   __device__ Channels(float x) : Channels(of([&](int) { return x; })) {}
   template <class T>
   __device__ Channels(const Packed<T, kWidth>& x) : Channels(of([&](int i) { return x[i]; })) {}
+  template <class T>
+  __device__ Channels(const Stored<T, kWidth>& x)
+      : Channels(of([&](int i) { return x.pieces[i / kPiece][i % kPiece]; })) {}
 
   __device__ friend Channels operator+(const Channels& x, const Channels& y) {
     return of([&](int i) { return x.at[i] + y.at[i]; });
@@ -52,11 +64,12 @@ __device__ inline Channels<kWidth> sigmoid(const Channels<kWidth>& x) {
   return Channels<kWidth>::of([&](int i) { return sigmoid(x.at[i]); });
 }
 
-// Block x is (row, stretch), and y a strip of the channels. Threads past the last channel read the
-// first channels, so that they can take part in sums, and write nothing.
+// Block x is (row, stretch), and y a strip of the channels. Past the last channel a thread reads
+// zeros, so that it can take part in sums, and writes nothing.
 template <int kWidth>
 struct Walk {
   using Values = Channels<kWidth>;
+  static constexpr int kPieces = kWidth / kPiece, kPieceStride = 32 * kPiece;
 
   __device__ explicit Walk(const Extent& extent) : extent(extent) {
     ptx::wait_for_previous_kernel();
@@ -65,28 +78,37 @@ struct Walk {
     row = blockIdx.x / extent.stretches;
     begin = extent.time * stretch / extent.stretches;
     end = extent.time * (stretch + 1) / extent.stretches;
-    channel = (blockIdx.y * blockDim.x + threadIdx.x) * kWidth;
-    active = channel < extent.channels;
-    if (!active) channel = 0;
+    const int thread = blockIdx.y * blockDim.x + threadIdx.x;
+    channel = thread / 32 * 32 * kWidth + thread % 32 * kPiece;
   }
+
+  __device__ bool has(int piece) const { return channel + piece * kPieceStride < extent.channels; }
 
   // Counts through all rows.
   __device__ int64_t token(int time) const { return int64_t{row} * extent.time + time; }
 
-  template <class T>
-  __device__ const T* address(const void* array, int64_t index) const {
-    return static_cast<const T*>(array) + index * extent.channels + channel;
-  }
-
-  template <class T>
-  __device__ Packed<T, kWidth> load(const void* array, int64_t index) const {
-    return Packed<T, kWidth>::load(address<T>(array, index));
+  // An optional array may be null, and then reads as zeros.
+  template <class T, bool kOptional = false>
+  __device__ Stored<T, kWidth> load(const void* array, int64_t index) const {
+    const T* first = static_cast<const T*>(array) + index * extent.channels + channel;
+    Stored<T, kWidth> x{};
+#pragma unroll
+    for (int p = 0; p < kPieces; ++p) {
+      if (has(p) && (!kOptional || array)) {
+        x.pieces[p] = Packed<T, kPiece>::load(first + p * kPieceStride);
+      }
+    }
+    return x;
   }
 
   template <class T>
   __device__ void store(void* array, int64_t index, const Values& x) const {
-    const auto rounded = Packed<T, kWidth>::of([&](int i) { return x.at[i]; });
-    if (active) rounded.store(static_cast<T*>(array) + index * extent.channels + channel);
+    T* first = static_cast<T*>(array) + index * extent.channels + channel;
+#pragma unroll
+    for (int p = 0; p < kPieces; ++p) {
+      const auto rounded = Packed<T, kPiece>::of([&](int i) { return x.at[p * kPiece + i]; });
+      if (has(p)) rounded.store(first + p * kPieceStride);
+    }
   }
 
   // One branch for all of them, so that their loads are in flight together.
@@ -103,19 +125,21 @@ struct Walk {
   __device__ int parameter_row() const { return row / extent.rows_per_parameter; }
 
   template <int kCount>
-  __device__ void store_sums(PartialSums sums, const Values (&own)[kCount]) const {
+  __device__ void store_sums(PartialSums sums, const Values (&own)[kCount],
+                             int count = kCount) const {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) store<float>(sums, int64_t{blockIdx.x} * kCount + i, own[i]);
+    for (int i = 0; i < kCount; ++i) {
+      if (i < count) store<float>(sums, int64_t{blockIdx.x} * count + i, own[i]);
+    }
   }
 
   const Extent& extent;
   int row, begin, end, channel;
-  bool active;
 };
 
 // A walk in which neighbouring lanes share a head.
-struct HeadWalk : Walk<4> {
-  static constexpr int kWidth = 4, kThreads = 128;
+struct HeadWalk : Walk<kPiece> {
+  static constexpr int kWidth = kPiece, kThreads = 128;
 
   __device__ HeadWalk(const Extent& extent, int head_size)
       : Walk(extent),
@@ -131,11 +155,11 @@ struct HeadWalk : Walk<4> {
 
   template <class Value>
   __device__ Value of_head(const Value* array, int64_t token) const {
-    return array[token * heads + head];
+    return has(0) ? array[token * heads + head] : Value{};
   }
 
   __device__ void store_of_head(float* array, int64_t token, float x) const {
-    if (active && threadIdx.x % lanes == 0) array[token * heads + head] = x;
+    if (has(0) && threadIdx.x % lanes == 0) array[token * heads + head] = x;
   }
 
   template <class... Arguments>

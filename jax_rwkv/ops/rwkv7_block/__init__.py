@@ -6,9 +6,18 @@ from jax_rwkv.ops.rwkv7_block.api import (
     output as output,
     products as products,
 )
+from jax_rwkv.ops.rwkv7_block.operands import (
+    Gated as Gated,
+    GateOperands as GateOperands,
+    Mixed as Mixed,
+    MixOperands as MixOperands,
+    OutputOperands as OutputOperands,
+)
 from jax_rwkv.ops.rwkv7_block.reference import (
+    ACTIVATIONS as ACTIVATIONS,
     HEAD_NORM_EPSILON as HEAD_NORM_EPSILON,
     LAYER_NORM_EPSILON as LAYER_NORM_EPSILON,
+    Activation as Activation,
     standardise as standardise,
     token_shift as token_shift,
 )

@@ -1,115 +1,117 @@
 """Chooses between a fused kernel and its definition, which `reference.py` describes.
 
-Activations lead with B and T, and parameters have neither. The layers have checked them all. At
-sizes that a kernel does not take, XLA fuses the definition, whatever `implementation` says.
+The layers have checked the operands. Where a kernel does not take them, XLA fuses the definition:
+that warns once on a GPU, and is an error with implementation="cuda".
 """
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jax_rwkv._binding import Kernel, common_placement, dispatch
-from jax_rwkv._binding.dispatch import Implementation
+from jax_rwkv._binding import common_placement, dispatch
+from jax_rwkv._binding.dispatch import Implementation, Plan
 from jax_rwkv.ops.rwkv7_block import cuda, reference
+from jax_rwkv.ops.rwkv7_block.operands import (
+    Gated,
+    GateOperands,
+    Mixed,
+    MixOperands,
+    OutputOperands,
+    axes_of,
+)
 
 MOST_THIN_ROWS = 8  # Each row reads the matrices again.
 
+Results = TypeVar("Results")
+
 
 def norm_and_mix(
-    x: Array,
-    update: Array | None,
-    carried: Array,
-    mask: Array | None,
-    reset: Array | None,
-    parameters: Sequence[Array],
+    given: MixOperands,
     *,
     dtype: DTypeLike,
+    with_standard: bool = False,
     implementation: Implementation | None,
-) -> list[Array]:
-    width = x.shape[-1]
-    fits = width % cuda.VECTOR == 0 and width <= cuda.MAX_NORM_CHANNELS
-    operands = [("BTC", x), ("BTC", update), ("BC", carried), ("BT", mask), ("BT", reset)]
-    kernel = _choose(cuda.norm_and_mix, x, fits, implementation)
-    return _run(kernel, reference.norm_and_mix, operands, parameters, dtype=np.dtype(dtype))
+) -> Mixed:
+    limit = cuda.width_limit(given.x.shape[-1])
+    static = {"dtype": np.dtype(dtype), "with_standard": with_standard}
+    return _run(cuda.norm_and_mix, reference.norm_and_mix, given, limit, implementation, **static)
 
 
-def gates(
-    projections: Sequence[Any],
-    mask: Array | None,
-    parameters: Sequence[Array],
-    *,
-    implementation: Implementation | None,
-) -> list[Array]:
-    r = projections[0]
-    kernel = _choose(cuda.gates, r, r.shape[-1] in cuda.HEAD_SIZES, implementation)
-    operands = [*(("BTHN", x) for x in projections), ("BT", mask)]
-    return _run(kernel, reference.gates, operands, parameters)
+def gates(given: GateOperands, *, implementation: Implementation | None) -> Gated:
+    limit = cuda.head_limit(given.r.shape[-1])
+    return _run(cuda.gates, reference.gates, given, limit, implementation)
 
 
-def output(
-    y: Array,
-    v: Array,
-    gate: Array,
-    score: Array,
-    parameters: Sequence[Array],
-    *,
-    implementation: Implementation | None,
-) -> Array:
-    kernel = _choose(cuda.output, y, y.shape[-1] in cuda.HEAD_SIZES, implementation)
-    operands = [("BTHN", y), ("BTHN", v), ("BTHN", gate), ("BTH", score)]
-    return _run(kernel, reference.output, operands, parameters)[0]
+def output(given: OutputOperands, *, implementation: Implementation | None) -> Array:
+    limit = cuda.head_limit(given.y.shape[-1])
+    return _run(cuda.output, reference.output, given, limit, implementation)
 
 
 def products(
     inputs: Sequence[Array],
     matrices: Sequence[Array],
-    activations: str,
+    activations: Sequence[reference.Activation],
     *,
     implementation: Implementation | None,
 ) -> list[Array]:
-    batch, time, _ = inputs[0].shape
-    fits = time == 1 and batch in range(MOST_THIN_ROWS + 1)
+    """Several products in one launch, if they are thin. XLA's own are as good otherwise."""
+    batch, time, channels = inputs[0].shape
+    fits = time == 1 and batch in range(1, MOST_THIN_ROWS + 1) and channels > 0
     fits &= all(matrix.shape[1] % cuda.VECTOR == 0 for matrix in matrices)
     operands = [x for pair in zip(inputs, matrices, strict=True) for x in pair]
     fits &= all(jax.typeof(x).sharding.mesh.size <= 1 for x in operands)  # It is never split.
-    run = _choose(cuda.products, inputs[0], fits, implementation) or reference.products
-    return run(*operands, activations=activations)
-
-
-Function = Callable[..., list[Array]]
-
-
-def _choose(
-    kernel: Kernel, lead: Array, fits: bool, implementation: Implementation | None
-) -> Function | None:
-    spec = tuple(jax.typeof(lead).sharding.spec)
-    fits &= all(isinstance(size, int) and size > 0 for size in lead.shape)
-    if not fits or spec[1] or spec[-1] or dispatch.dtype_limit(lead.dtype):
-        return None
-    plan = dispatch.plan("RWKV-7", implementation, None)
-    return partial(kernel, required=plan.required) if plan.implementation == "cuda" else None
+    if fits and not dispatch.dtype_limit(inputs[0].dtype):
+        plan = dispatch.plan("RWKV-7", implementation, None)
+        if plan.implementation == "cuda":
+            return cuda.products(*operands, required=plan.required, activations=tuple(activations))
+    return reference.products(*operands, activations=activations)
 
 
 def _run(
-    kernel: Function | None,
-    definition: Function,
-    operands: Sequence[tuple[str, Any]],
-    parameters: Sequence[Array],
+    kernel: Callable[..., Any],
+    definition: Callable[..., Results],
+    given: Any,
+    limit: str | None,
+    implementation: Implementation | None,
     **static: Any,
-) -> list[Array]:
-    arrays, parameters = [x for _, x in operands], [p[None] for p in parameters]
-    if kernel is None:
-        return definition(*arrays, *parameters, **static)
-    axes, lead = operands[0]
-    placement = common_placement("RWKV-7", axes, [*arrays, *parameters])
-    per_row = axes.replace("T", ""), (lead.shape[0], *lead.shape[2:])
-    return kernel(
-        *(placement.put_optional(x, axes) for axes, x in operands),
-        *(placement.broadcast(p, *per_row) for p in parameters),
-        **static,
-    )
+) -> Results:
+    op, lead, axes = f"RWKV-7's {definition.__name__}", given[0], axes_of(given)
+    lead_axes = next(iter(axes.values()))
+    given = _map(lambda x, axes: x if "B" in axes else x[None], given)
+    if 0 in lead.shape:
+        return definition(given, **static)
+    limit = limit or dispatch.dtype_limit(lead.dtype) or _sharding_limit(lead, lead_axes)
+    plan = dispatch.plan(op, implementation, limit)
+    if plan.implementation == "cuda" and not all(isinstance(size, int) for size in lead.shape):
+        plan = Plan("xla", reason=(limit := "the CUDA kernel takes no symbolic sizes"))
+    if plan.implementation != "cuda":
+        if limit:  # The WKV op reports what stops every kernel.
+            given = given._replace(**{given._fields[0]: dispatch.warn_on_gpu(op, plan, lead)})
+        return definition(given, **static)
+
+    placement = common_placement(op, lead_axes, jax.tree.leaves(given))
+    per_row = lead_axes.replace("T", ""), (lead.shape[0], *lead.shape[2:])
+
+    def place(x: Array, axes: str) -> Array:
+        return placement.put(x, axes) if "B" in axes else placement.broadcast(x, *per_row)
+
+    results: Results = kernel(_map(place, given), required=plan.required, **static)
+    return results
+
+
+def _map(function: Callable[..., Array], given: Any) -> Any:
+    """`function` of each array and its axes."""
+    fields = zip(given, axes_of(given).values(), strict=True)
+    return given._make(jax.tree.map(partial(function, axes=axes), x) for x, axes in fields)
+
+
+def _sharding_limit(lead: Array, axes: str) -> str | None:
+    for axis, mesh_axis in zip(axes, jax.typeof(lead).sharding.spec, strict=True):
+        if mesh_axis and axis not in "BH":
+            return f"the CUDA kernel splits only rows and heads; got {axis} on {mesh_axis!r}"
+    return None

@@ -1,9 +1,9 @@
-"""The fused layer kernels: the operands that their handlers take.
+"""The fused kernels: their limits, and the operands that their handlers take.
 
-A parameter has a copy for each row. A handler reads an empty operand as absent.
+A parameter has a copy for each row. A handler reads an empty buffer as absent.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,171 +14,273 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jax_rwkv._binding import Kernel, Placement, custom_call
-from jax_rwkv.ops.recurrence.matrix_kernels import Operand, Result
 from jax_rwkv.ops.rwkv7_block import reference
+from jax_rwkv.ops.rwkv7_block.operands import (
+    Gated,
+    GateOperands,
+    Mixed,
+    MixOperands,
+    OutputOperands,
+)
 
-MAX_NORM_CHANNELS = 4096
-HEAD_SIZES = (4, 8, 16, 32, 64, 128)
 VECTOR = 8  # Channels that a thread loads at once.
+MAX_NORM_CHANNELS = 8192
+HEAD_SIZES = (4, 8, 16, 32, 64, 128)
 # Tokens to a block. The backward pass takes more, since each block writes its own sums.
 FORWARD_STRETCH, BACKWARD_STRETCH = 16, 32
 
 
-def _like(axes: str, x: Array, dtype: DTypeLike | None = None) -> Result:
-    return axes, x.shape[x.ndim - len(axes) :], dtype or x.dtype
-
-
-def _empty(axes: str, lead: Operand, dtype: DTypeLike) -> Operand:
-    sizes = dict(zip(lead[0][::-1], lead[1].shape[::-1], strict=False)) | {"T": 0}
-    placement = Placement(jax.typeof(lead[1]), lead[0])
-    return axes, placement.zeros(axes, [sizes[axis] for axis in axes], dtype)
-
-
-def _call(
-    target: str,
-    activations: Sequence[Operand],
-    parameters: Sequence[Array],
-    results: Sequence[Result],
-    cotangents: Sequence[Operand] = (),
-    **options: Any,
-) -> list[Array]:
-    """With `cotangents`, it is a backward pass; the parameters' gradients follow the results."""
-    axes, lead = activations[0]
-    channels, stretch = axes[1:], BACKWARD_STRETCH if cotangents else FORWARD_STRETCH
-    stretches = -(-lead.shape[-len(axes)] // stretch)
-    if cotangents or len({p.dtype for p in parameters}) > 1:
-        given = [p.astype(jnp.float32) for p in parameters]
-    else:
-        given = list(parameters)
-    if cotangents:
-        shape = (stretches, len(parameters), *lead.shape[-len(channels) :])
-        results = [*results, (f"SP{channels}", shape, jnp.float32)]
-    outputs = custom_call(
-        f"jax_rwkv_block_{target}_{'backward' if cotangents else 'forward'}",
-        [*activations, *((channels, p) for p in given), *cotangents],
-        results,
-        same_in_each_row=range(len(activations), len(activations) + len(parameters)),
-        stretches=np.int32(stretches),
-        **options,
+def width_limit(width: int) -> str | None:
+    if width % VECTOR == 0 and width <= MAX_NORM_CHANNELS:
+        return None
+    return (
+        f"the CUDA kernel takes widths that are multiples of {VECTOR} up to {MAX_NORM_CHANNELS}; "
+        f"got {width}"
     )
-    if cotangents:
-        axis = -1 - len(channels)
-        sums = jnp.unstack(outputs.pop().sum(axis - 1), axis=axis)
-        outputs += [x.astype(p.dtype) for x, p in zip(sums, parameters, strict=True)]
-    return outputs
 
 
-def _or_zeros(
-    cotangents: Sequence[Array | None], results: Sequence[Result], lead: Operand
-) -> list[Operand]:
-    placement = Placement(jax.typeof(lead[1]), lead[0])
-    return [
-        (result[0], placement.zeros(*result) if x is None else x)
-        for x, result in zip(cotangents, results, strict=True)
-    ]
+def head_limit(size: int) -> str | None:
+    if size in HEAD_SIZES:
+        return None
+    return f"the CUDA kernel takes the head sizes {', '.join(map(str, HEAD_SIZES))}; got {size}"
 
 
-def _mix_call(operands: Sequence[Any], dtype: DTypeLike) -> tuple[Any, list[Operand], list[Result]]:
-    """The handler with its parameters bound, its other operands, and the forward results."""
-    x, update, carried, mask, reset, *parameters = operands
-    lead, mixes = ("TC", x), len(parameters) - 2
-    activations = [
-        lead,
-        _empty("TC", lead, dtype) if update is None else ("TC", update),
-        ("C", carried),
-        *(_empty("T", lead, bool) if flags is None else ("T", flags) for flags in (mask, reset)),
-    ]
-    results = [
-        _like("C", carried),
-        *[_like("TC", x, dtype)] * mixes,
-        _like("TC", activations[1][1], x.dtype),
-    ]
-    eps = np.float32(reference.LAYER_NORM_EPSILON)
-    call = partial(_call, "mix", activations, parameters, mixes=np.int32(mixes), eps=eps)
-    return call, activations, results
+class _Handler:
+    """Builds a call whose activations are shaped like `lead`, of the trailing `axes`."""
+
+    def __init__(self, name: str, axes: str, lead: Array) -> None:
+        self._target, self._channels = f"jax_rwkv_block_{name}", axes[1:]
+        self._placement = Placement(jax.typeof(lead), axes)
+        self._sizes = dict(zip(axes, lead.shape[-len(axes) :], strict=True))
+
+    def result(self, axes: str, dtype: DTypeLike, wanted: bool = True) -> Any:
+        sizes = self._sizes if wanted else self._sizes | {"T": 0}
+        return axes, [sizes[axis] for axis in axes], dtype
+
+    def optional(self, axes: str, x: Array | None) -> tuple[str, Array]:
+        return axes, self._placement.zeros(*self.result(axes, bool, False)) if x is None else x
+
+    def or_zeros(self, axes: str, x: Array | None, dtype: DTypeLike) -> tuple[str, Array]:
+        return axes, self._placement.zeros(*self.result(axes, dtype)) if x is None else x
+
+    def forward(
+        self, activations: Sequence[Any], parameters: Sequence[Array], results: Any, **options: Any
+    ) -> list[Array]:
+        if len({p.dtype for p in parameters}) > 1:
+            parameters = [p.astype(jnp.float32) for p in parameters]
+        return self._call("forward", FORWARD_STRETCH, activations, parameters, results, **options)
+
+    def backward(
+        self, activations: Sequence[Any], parameters: Sequence[Array], results: Any, **options: Any
+    ) -> tuple[list[Array], list[Array]]:
+        """The `results`, and the gradients of the parameters."""
+        _, per_channel, _ = self.result(self._channels, jnp.float32)
+        shape = (self._stretches(BACKWARD_STRETCH), len(parameters), *per_channel)
+        *gradients, parts = self._call(
+            "backward",
+            BACKWARD_STRETCH,
+            activations,
+            [p.astype(jnp.float32) for p in parameters],
+            [*results, (f"SP{self._channels}", shape, jnp.float32)],
+            **options,
+        )
+        axis = -1 - len(self._channels)
+        sums = jnp.unstack(parts.sum(axis - 1), axis=axis)
+        return gradients, [x.astype(p.dtype) for x, p in zip(sums, parameters, strict=True)]
+
+    def _stretches(self, tokens: int) -> int:
+        return -(-self._sizes["T"] // tokens)
+
+    def _call(
+        self,
+        direction: str,
+        stretch: int,
+        activations: Sequence[Any],
+        parameters: Sequence[Array],
+        results: Any,
+        **options: Any,
+    ) -> list[Array]:
+        return custom_call(
+            f"{self._target}_{direction}",
+            [*activations, *((self._channels, p) for p in parameters)],
+            results,
+            same_in_each_row=range(len(activations), len(activations) + len(parameters)),
+            stretches=np.int32(self._stretches(stretch)),
+            **options,
+        )
 
 
-def _mix(*operands: Any, dtype: DTypeLike, save: bool = True) -> list[Array]:
-    call, _, results = _mix_call(operands, dtype)
-    time = operands[0].shape[-2]
+def _mix(
+    given: MixOperands, *, dtype: DTypeLike, with_standard: bool, save: bool = True
+) -> tuple[Any, ...]:
+    """With `save`, the residuals are the standard tokens and the factors that made them so."""
+    handler, has_update = _Handler("mix", "TC", given.x), given.update is not None
     # With a single block to a row, the carried token can be replaced in place.
-    aliases = {2: 0} if time <= FORWARD_STRETCH and not save else None
-    *outputs, total, moments = call(
-        [*results, ("TX", (time, 2 * save), "float32")], aliases=aliases
+    in_place = given.x.shape[-2] <= FORWARD_STRETCH and not save
+    carried, total, standard, *mixes, factors = handler.forward(
+        [
+            ("TC", given.x),
+            handler.optional("TC", given.update),
+            ("C", given.carried),
+            handler.optional("T", given.mask),
+            handler.optional("T", given.reset),
+        ],
+        [given.scale, given.bias, *given.shares],
+        [
+            handler.result("C", jnp.float32),
+            handler.result("TC", jnp.float32, has_update),
+            handler.result("TC", dtype, with_standard or save),
+            *[handler.result("TC", dtype)] * len(given.shares),
+            handler.result("T", jnp.float32, save),
+        ],
+        aliases={MixOperands._fields.index("carried"): 0} if in_place else None,
+        mixes=np.int32(len(given.shares)),
+        eps=np.float32(reference.LAYER_NORM_EPSILON),
     )
-    return [*outputs, *[total] * (operands[1] is not None), *[moments] * save]
+    x = total if has_update else given.x
+    mixed = Mixed(carried, x, standard if with_standard else None, tuple(mixes))
+    return (mixed, standard, factors) if save else mixed
 
 
 def _mix_backward(
-    operands: Sequence[Any], moments: Array, cotangents: Sequence[Array | None], dtype: DTypeLike
-) -> list[Array]:
-    call, activations, results = _mix_call(operands, dtype)
-    has_update = operands[1] is not None
-    given = _or_zeros([*cotangents, *[None] * (not has_update)], results, activations[0])
-    dx, dupdate, *rest = call([_like(*x) for x in activations[:3]], [*given, ("TX", moments)])
-    return [dx, *[dupdate] * has_update, *rest]
-
-
-def _gates_call(operands: Sequence[Any]) -> tuple[Any, list[Operand], list[Result]]:
-    r, mask = operands[0], operands[7]
-    lead = ("THN", r)
-    activations = [_empty("THN", lead, r.dtype) if x is None else ("THN", x) for x in operands[:7]]
-    if mask is None:
-        flags = _empty("TH", lead, bool)
-    else:  # Every operand needs the head axis, or XLA would gather them all.
-        zeros = Placement(jax.typeof(r), "THN").zeros("TH", r.shape[-3:-1], bool)
-        flags = ("TH", zeros | mask[..., None])
-    results = [_like(*lead, "float32"), *[_like(*lead)] * 4, ("TH", r.shape[-3:-1], "float32")]
-    return partial(_call, "gates", [*activations, flags], operands[8:]), activations, results
-
-
-def _gates(*operands: Any) -> list[Array]:
-    call, _, results = _gates_call(operands)
-    outputs: list[Array] = call(results)
-    return outputs
-
-
-def _gates_backward(
-    operands: Sequence[Any], _: Array, cotangents: Sequence[Array | None]
-) -> list[Array]:
-    call, activations, results = _gates_call(operands)
-    given = _or_zeros(cotangents, results, activations[0])
-    gradients: list[Array] = call([_like(*x) for x in activations], given)
-    return gradients if operands[5] is not None else [*gradients[:5], *gradients[7:]]
-
-
-def _output(*operands: Array, cotangent: Array | None = None) -> list[Array]:
-    activations = list(zip(("THN", "THN", "THN", "TH"), operands[:4], strict=True))
-    results = [_like(*x) for x in (activations[:1] if cotangent is None else activations)]
-    cotangents = [] if cotangent is None else [("THN", cotangent)]
-    eps = np.float32(reference.HEAD_NORM_EPSILON)
-    return _call("output", activations, operands[4:], results, cotangents, eps=eps)
-
-
-def _products(*operands: Array, activations: str) -> list[Array]:
-    return custom_call(
-        "jax_rwkv_block_products",
-        [("IO" if index % 2 else "I", x) for index, x in enumerate(operands)],
-        [_like("O", matrix) for matrix in operands[1::2]],
-        activations=activations,
+    given: MixOperands, standard: Array, factors: Array, d: Mixed, *, dtype: DTypeLike, **_: Any
+) -> MixOperands:
+    handler, has_update = _Handler("mix", "TC", standard), given.update is not None
+    (d_x, d_update, d_carried), (d_scale, d_bias, *d_shares) = handler.backward(
+        [
+            ("TC", standard),
+            ("T", factors),
+            ("C", given.carried),
+            handler.optional("T", given.mask),
+            handler.optional("T", given.reset),
+            handler.or_zeros("C", d.carried, jnp.float32),
+            handler.optional("TC", d.x),
+            handler.optional("TC", d.standard),
+            *(handler.or_zeros("TC", x, dtype) for x in d.mixes),
+        ],
+        [given.scale, given.bias, *given.shares],
+        [
+            handler.result("TC", jnp.float32),
+            handler.result("TC", dtype, has_update),
+            handler.result("C", jnp.float32),
+        ],
+        mixes=np.int32(len(given.shares)),
+    )
+    return MixOperands(
+        d_x, d_update if has_update else None, d_carried, None, None, d_scale, d_bias, (*d_shares,)
     )
 
 
-# Each takes the arguments of its fallback.
-norm_and_mix = Kernel(
-    "norm_and_mix",
-    fallback=reference.norm_and_mix,
-    infer=partial(_mix, save=False),
-    forward=_mix,
-    backward=_mix_backward,
+def _gate_operands(given: GateOperands) -> tuple[_Handler, list[Any], list[Array]]:
+    handler = _Handler("gates", "THN", given.r)
+    projections = given.r, given.k, given.v, given.decay, given.rate, given.v_first, given.blend
+    mask = given.mask
+    if mask is not None:  # Every operand needs the head axis, or XLA would gather them all.
+        mask = handler.or_zeros("TH", None, bool)[1] | mask[..., None]
+    activations = [*(handler.optional("THN", x) for x in projections), handler.optional("TH", mask)]
+    return handler, activations, [given.w0, given.a0, given.v0, given.k_k, given.k_a, given.r_k]
+
+
+def _gates(given: GateOperands) -> Gated:
+    handler, activations, parameters = _gate_operands(given)
+    results = [
+        handler.result("THN", jnp.float32),
+        *[handler.result("THN", given.r.dtype)] * 4,
+        handler.result("TH", jnp.float32),
+    ]
+    log_decay, k, v, a, b, score = handler.forward(activations, parameters, results)
+    return Gated(given.r, log_decay, k, v, a, b, v, score)
+
+
+def _gates_backward(given: GateOperands, _: Array, d: Gated) -> GateOperands:
+    (handler, activations, parameters), dtype = _gate_operands(given), given.r.dtype
+    blends = given.v_first is not None
+    cotangents = [
+        handler.or_zeros("THN", d.log_decay, jnp.float32),
+        *(handler.or_zeros("THN", x, dtype) for x in (d.k, d.v, d.a, d.b)),
+        handler.or_zeros("TH", d.score, jnp.float32),
+        *(handler.or_zeros("THN", x, dtype) for x in (d.r, d.bonus_v)),
+    ]
+    results = [handler.result("THN", dtype)] * 5 + [handler.result("THN", dtype, blends)] * 2
+    of_projections, sums = handler.backward([*activations, *cotangents], parameters, results)
+    gradients = GateOperands._make([*of_projections, None, *sums])
+    return gradients if blends else gradients._replace(v_first=None, blend=None)
+
+
+def _output_operands(given: OutputOperands) -> tuple[_Handler, list[Any], list[Array]]:
+    activations = [("THN", given.y), ("THN", given.v), ("THN", given.gate), ("TH", given.score)]
+    return _Handler("output", "THN", given.y), activations, [given.scale, given.bias]
+
+
+def _output(given: OutputOperands) -> Array:
+    handler, activations, parameters = _output_operands(given)
+    results, eps = [handler.result("THN", given.y.dtype)], np.float32(reference.HEAD_NORM_EPSILON)
+    return handler.forward(activations, parameters, results, eps=eps)[0]
+
+
+def _output_backward(given: OutputOperands, _: Array, d_out: Array) -> OutputOperands:
+    handler, activations, parameters = _output_operands(given)
+    gradients, sums = handler.backward(
+        [*activations, handler.or_zeros("THN", d_out, given.y.dtype)],
+        parameters,
+        [handler.result(axes, x.dtype) for axes, x in activations],
+        eps=np.float32(reference.HEAD_NORM_EPSILON),
+    )
+    return OutputOperands(*gradients, *sums)
+
+
+def _products(*operands: Array, activations: Sequence[reference.Activation]) -> list[Array]:
+    return custom_call(
+        "jax_rwkv_block_products",
+        [("IO" if index % 2 else "I", x) for index, x in enumerate(operands)],
+        [("O", matrix.shape[-1:], matrix.dtype) for matrix in operands[1::2]],
+        activations="".join(name[0] for name in activations),
+    )
+
+
+def _named_kernel(
+    definition: Callable[..., Any],
+    infer: Callable[..., Any],
+    backward: Callable[..., Any],
+    forward: Callable[..., Any] | None = None,
+    residuals: int = 1,
+) -> Callable[..., Any]:
+    """A `Kernel` whose functions take and give named arrays, where it has flat lists."""
+
+    def flat(function: Callable[..., Any]) -> Callable[..., list[Array]]:
+        def of_leaves(*leaves: Array, trees: Any, **static: Any) -> list[Array]:
+            return jax.tree.leaves(function(trees[0].unflatten(leaves), **static))
+
+        return of_leaves
+
+    def flat_backward(leaves: Any, *rest: Any, trees: Any, **static: Any) -> list[Array]:
+        given, cotangents = trees[0].unflatten(leaves), trees[1].unflatten(rest[-1])
+        return jax.tree.leaves(backward(given, *rest[:-1], cotangents, **static))
+
+    kernel = Kernel(
+        f"rwkv7_{definition.__name__}",
+        fallback=flat(definition),
+        infer=flat(infer),
+        forward=forward and flat(forward),
+        backward=flat_backward,
+        residuals=residuals,
+    )
+
+    def run(given: Any, *, required: bool, **static: Any) -> Any:
+        leaves, operands = jax.tree.flatten(given)
+        results = jax.tree.structure(jax.eval_shape(partial(definition, **static), given))
+        outputs = kernel(*leaves, required=required, trees=(operands, results), **static)
+        return jax.tree.unflatten(results, outputs)
+
+    return run
+
+
+# Each takes the arguments of its definition.
+norm_and_mix = _named_kernel(
+    reference.norm_and_mix, partial(_mix, save=False), _mix_backward, _mix, residuals=2
 )
-gates = Kernel("wkv7_gates", fallback=reference.gates, infer=_gates, backward=_gates_backward)
-output = Kernel(
-    "wkv7_output",
-    fallback=reference.output,
-    infer=_output,
-    backward=lambda operands, _, cotangents: _output(*operands, cotangent=cotangents[0]),
-)
+gates = _named_kernel(reference.gates, _gates, _gates_backward)
+output = _named_kernel(reference.output, _output, _output_backward)
 products = Kernel(
     "thin_products", fallback=reference.products, infer=_products, shared=(1, 3, 5, 7)
 )

@@ -1,7 +1,8 @@
 """The definitions. Any batch axes may lead; a parameter has them too, if only of size 1."""
 
 import math
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +11,25 @@ from jax.typing import DTypeLike
 
 from jax_rwkv.ops.checks import state_dtype
 from jax_rwkv.ops.recurrence import keep
+from jax_rwkv.ops.rwkv7_block.operands import (
+    Gated,
+    GateOperands,
+    Mixed,
+    MixOperands,
+    OutputOperands,
+)
 
 LAYER_NORM_EPSILON = 1e-5
 HEAD_NORM_EPSILON = 64e-5
 STRONGEST_LOG_DECAY = -math.exp(-0.5)
 SMALLEST_KEY_NORM = 1e-12
-ACTIVATIONS = {"n": lambda x: x, "t": jnp.tanh, "s": jax.nn.sigmoid}
+
+Activation = Literal["none", "tanh", "sigmoid"]
+ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
+    "none": lambda x: x,
+    "tanh": jnp.tanh,
+    "sigmoid": jax.nn.sigmoid,
+}
 
 
 def standardise(x: Array, epsilon: float) -> Array:
@@ -43,59 +57,72 @@ def token_shift(
     return previous, history[..., -1, :].astype(carried.dtype)
 
 
-def norm_and_mix(
-    x: Array,
-    update: Array | None,
-    carried: Array,
-    mask: Array | None,
-    reset: Array | None,
-    *parameters: Array,
-    dtype: DTypeLike,
-) -> list[Array]:
-    """Adds any `update` to x [..., T, C], normalises it, and mixes each token with the one before.
+def norm_and_mix(given: MixOperands, *, dtype: DTypeLike, with_standard: bool) -> Mixed:
+    """Adds any update to x, normalises it, and mixes each token with the one before.
 
-    The parameters are the norm's scale and bias, then the earlier token's share in each mix.
-    Returns the token to carry, the mixes in `dtype`, and with `update` the sum.
+    The mixes and the standard tokens are in `dtype`.
     """
-    scale, bias, *shares = (p.astype(x.dtype)[..., None, :] for p in parameters)
-    sums = [] if update is None else [x := x + update.astype(x.dtype)]
-    current = keep(mask, standardise(keep(mask, x), LAYER_NORM_EPSILON) * scale + bias)
-    previous, carried = token_shift(current, carried, mask, reset)
-    mixes = ((current + (previous - current) * share).astype(dtype) for share in shares)
-    return [carried, *mixes, *sums]
+    x, mask = given.x, given.mask
+    if given.update is not None:
+        x += given.update.astype(x.dtype)
+
+    def per_token(parameter: Array) -> Array:
+        return parameter.astype(x.dtype)[..., None, :]
+
+    standard = standardise(keep(mask, x), LAYER_NORM_EPSILON)
+    current = keep(mask, standard * per_token(given.scale) + per_token(given.bias))
+    previous, carried = token_shift(current, given.carried, mask, given.reset)
+    mixes = (current + (previous - current) * per_token(share) for share in given.shares)
+    return Mixed(
+        carried=carried,
+        x=x,
+        standard=standard.astype(dtype) if with_standard else None,
+        mixes=tuple(mix.astype(dtype) for mix in mixes),
+    )
 
 
-def gates(*operands: Any) -> list[Array]:
-    """WKV-7's log_decay, k, v, a and b, [..., T, H, N], and the score of its bonus, [..., T, H].
+def gates(given: GateOperands) -> Gated:
+    """From a time mix's projections to WKV-7's inputs, and the score of its bonus."""
+    dtype, wide = given.r.dtype, state_dtype(given.r.dtype)
 
-    Takes the projections r, k, v, decay and rate; v_first and blend, or None in the first block;
-    a mask [..., T], or None; and the parameters w0, a0, v0, k_k, k_a and r_k, [..., H, N].
-    """
-    dtype, wide, mask = operands[0].dtype, state_dtype(operands[0].dtype), operands[7]
-    r, k, v, decay, rate = (x.astype(wide) for x in operands[:5])
-    w0, a0, v0, k_k, k_a, r_k = (p.astype(wide)[..., None, :, :] for p in operands[8:])
-    log_decay = keep(mask, STRONGEST_LOG_DECAY * jax.nn.sigmoid(w0 + decay))
-    rate = jax.nn.sigmoid(a0 + rate)
-    if operands[5] is not None:
-        v_first, blend = (x.astype(wide) for x in operands[5:7])
-        v += (v_first - v) * jax.nn.sigmoid(v0 + blend)
+    def per_token(parameter: Array) -> Array:
+        return parameter.astype(wide)[..., None, :, :]
+
+    def squashed(x: Array, offset: Array) -> Array:
+        return jax.nn.sigmoid(per_token(offset) + x.astype(wide))
+
+    r, k, v = (x.astype(wide) for x in (given.r, given.k, given.v))
+    rate = squashed(given.rate, given.a0)
+    if given.v_first is not None and given.blend is not None:
+        v += (given.v_first.astype(wide) - v) * squashed(given.blend, given.v0)
+    key = k * per_token(given.k_k)
     # Clamping the square, not the norm, keeps the gradient finite at 0.
-    squared_norm = jnp.square(k * k_k).sum(-1, keepdims=True)
-    direction = k * k_k * lax.rsqrt(jnp.maximum(squared_norm, SMALLEST_KEY_NORM**2))
-    k *= 1 + (rate - 1) * k_a
-    rounded = (x.astype(dtype) for x in (k, v, -direction, direction * rate))
-    return [log_decay, *rounded, (r * k * r_k).sum(-1)]
+    squared_norm = jnp.square(key).sum(-1, keepdims=True)
+    direction = key * lax.rsqrt(jnp.maximum(squared_norm, SMALLEST_KEY_NORM**2))
+    k *= 1 + (rate - 1) * per_token(given.k_a)
+    return Gated(
+        r=given.r,
+        log_decay=keep(given.mask, STRONGEST_LOG_DECAY * squashed(given.decay, given.w0)),
+        k=k.astype(dtype),
+        v=v.astype(dtype),
+        a=(-direction).astype(dtype),
+        b=(direction * rate).astype(dtype),
+        bonus_v=v.astype(dtype),
+        score=(r * k * per_token(given.r_k)).sum(-1),
+    )
 
 
-def output(y: Array, v: Array, gate: Array, score: Array, scale: Array, bias: Array) -> list[Array]:
-    """Normalises each head of WKV-7's y [..., T, H, N], adds the bonus and applies the gate."""
-    v, gate, scale, bias = (x.astype(score.dtype) for x in (v, gate, scale, bias))
-    normal = standardise(y, HEAD_NORM_EPSILON) * scale[..., None, :, :] + bias[..., None, :, :]
-    return [((normal + score[..., None] * v) * gate).astype(y.dtype)]
+def output(given: OutputOperands) -> Array:
+    """Normalises each head of WKV-7's y, adds the bonus and applies the gate."""
+    wide = given.score.dtype
+    scale, bias = (x.astype(wide)[..., None, :, :] for x in (given.scale, given.bias))
+    normal = standardise(given.y, HEAD_NORM_EPSILON) * scale + bias
+    bonus = given.score[..., None] * given.v.astype(wide)
+    return ((normal + bonus) * given.gate.astype(wide)).astype(given.y.dtype)
 
 
-def products(*operands: Array, activations: str) -> list[Array]:
-    """Takes (x, matrix, x, matrix...), and a key of ACTIVATIONS for each product."""
+def products(*operands: Array, activations: Sequence[Activation]) -> list[Array]:
+    """Takes (x, matrix, x, matrix...), and an activation for each product."""
     # By default a GPU multiplies float32 as TF32, and a TPU as bfloat16.
     precision = lax.Precision.HIGHEST if operands[0].dtype.itemsize > 2 else None
     return [
