@@ -15,12 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import report
-from benchmarks.random_model import random_model
+from benchmarks.random_model import SIZES, random_model
 from jax_rwkv.generation import PRESETS, Engine, Request, Sampling, Session
 from jax_rwkv.models import RWKV, Config
 
-RANKS = {"decay_rank": 128, "rate_rank": 128, "value_rank": 96, "gate_rank": 480}
-LARGE = Config(version=7, vocab_size=65_536, num_layers=32, width=4096, **RANKS)
+LARGE = SIZES["7.2B"]
 TINY = Config(version=4, vocab_size=64, num_layers=1, width=8)
 PLAIN = Sampling(stop_tokens=())
 CHAT = dataclasses.replace(PRESETS["chat"], stop_tokens=())

@@ -72,7 +72,7 @@ def checked_state(owner: str, state: Any, like: Any, rows: int) -> Any:
     tree: Any
     given, tree = jax.tree.flatten_with_path(state)
     if tree != jax.tree.structure(like):
-        raise TypeError(
+        raise (ValueError if type(state) is type(like) else TypeError)(
             f"{owner}: state must be built as the model's initial_state is, with "
             f"{len(jax.tree.leaves(like))} arrays; got a {type(state).__name__} with {len(given)}."
         )

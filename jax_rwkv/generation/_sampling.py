@@ -59,8 +59,13 @@ class Sampling:
         ):
             if not holds:
                 raise ValueError(f"Sampling: {name} must be {wanted}; got {getattr(self, name)}.")
-        if self.top_k not in (None, 0):
-            checked_size("Sampling", "top_k", self.top_k)
+        if self.top_k is not None:
+            top_k = 0 if self.top_k == 0 else checked_size("Sampling", "top_k", self.top_k)
+            object.__setattr__(self, "top_k", top_k)
+        # Plain values, since a Sampling is hashed and an array cannot be.
+        for field in dataclasses.fields(self):
+            if (kind := type(field.default)) in (float, bool):
+                object.__setattr__(self, field.name, kind(getattr(self, field.name)))
         for name in ("stop_tokens", "banned_tokens"):
             given = getattr(self, name)
             try:
@@ -132,7 +137,7 @@ def prepare(sampling: Sampling, vocab_size: int, usable: int | None = None) -> t
         return is_member
 
     def setting(value: float) -> np.float32:
-        return np.float32(max(-LARGEST_SETTING, min(float(value), LARGEST_SETTING)))
+        return np.float32(max(-LARGEST_SETTING, min(value, LARGEST_SETTING)))
 
     banned = members("banned_tokens")
     banned[usable or vocab_size :] = True

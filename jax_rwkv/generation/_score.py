@@ -53,6 +53,7 @@ def score(
     Args:
       state: to start every context from, with batch 1.
       batch_size, piece_size: the rows and tokens of the one program that reads all texts.
+        Fewer pairs than that get the next power of two as rows.
 
     Returns:
       For each pair, the float64 sum of the continuation's log-probabilities, and whether each of
@@ -65,6 +66,7 @@ def score(
         raise ValueError(
             f"score: got {len(contexts)} context(s), but {len(continuations)} continuation(s)."
         )
+    rows = min(rows, 1 << max(len(contexts) - 1, 0).bit_length())
     hint, inputs, targets = "For one text, pass [tokenizer.encode(text)].", [], []
     for i, pair in enumerate(zip(contexts, continuations, strict=True)):
         context = _model.checked_ids(f"score: contexts[{i}]", pair[0], vocab_size, hint, False)

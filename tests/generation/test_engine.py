@@ -62,7 +62,7 @@ def test_the_official_greedy_tokens_in_a_slot_that_was_used(reference_dir, name)
         path, jnp.float32, implementation="cuda" if name == "random-v7" else "reference"
     )
     expected = np.load(reference_dir / f"{name}.npz")
-    engine = AnyEngine(model, slots=2, batch_sizes=[], piece_shapes=[(2, 16)])
+    engine = AnyEngine(model, slots=2, batch_sizes=[], cache_bytes=0, piece_shapes=[(2, 16)])
     engine.submit([7, 8], 20, GREEDY)
     engine.submit([9], 2, GREEDY)
     assert run(engine, expected["tokens"], 32, GREEDY).tokens == expected["greedy"].tolist()
@@ -278,7 +278,7 @@ def test_2000_requests_of_which_a_tenth_go_wrong(case):
         ({"seed": -1}, ValueError, "seed must be in"),
         ({"alternatives": 21}, ValueError, r"alternatives must be in 0\.\.20"),
         ({"cache_at": [2]}, ValueError, r"cache_at must be in 0\.\.1"),
-        ({"state": ()}, TypeError, "state must be built as the model's initial_state is"),
+        ({"state": ()}, ValueError, "state must be built as the model's initial_state is"),
         ({"sampling": Sampling(stop_tokens=[256])}, ValueError, "stop_tokens must be in 0"),
     ],
 )

@@ -143,6 +143,11 @@ def test_bad_calls_of_sample(logits, options, message):
         sample(logits, jax.random.key(0), **options)
 
 
+def test_settings_may_be_arrays():
+    given = Sampling(temperature=jnp.array(0.5), top_k=np.array(0), official_order=np.array(True))
+    assert {given} == {Sampling(temperature=0.5, top_k=0, official_order=True)}
+
+
 @pytest.mark.parametrize(
     "options",
     [
