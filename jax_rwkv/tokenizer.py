@@ -73,9 +73,6 @@ class Tokenizer(abc.ABC):
     @abc.abstractmethod
     def _encode_many(self, texts: list[str]) -> Iterable[ArrayLike]: ...
 
-    def _encode_array(self, text: str, dtype: DTypeLike) -> np.ndarray:
-        return self.encode_arrays([text], dtype)[0]
-
     def _checked(self, ids: Iterable[int]) -> list[int]:
         checked = list(map(operator.index, ids))
         for token in checked:
