@@ -1,4 +1,4 @@
-"""Times whole RWKV-7 models with random weights, and saves the rows as JSON."""
+"""Times training and prefill of RWKV-7 with random weights, and saves the rows as JSON."""
 
 import argparse
 import contextlib
@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.95")  # The training batch needs it.
+os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.95")  # The peers' training batches need it.
 
 import jax
 import jax.numpy as jnp
@@ -26,11 +26,11 @@ from jax_rwkv.nn import rwkv7
 from jax_rwkv.ops.rwkv7_block import cuda as fused_kernels, reference as definitions
 
 PEAK_FLOPS = 989e12  # An H100's, in bfloat16.
-SMALL, LARGE = SIZES["1.5B"], SIZES["7.2B"]
+SMALL = SIZES["1.5B"]
 TINY = Config(version=7, vocab_size=64, num_layers=2, width=64)
-TRAIN_TOKENS, PROMPT_TOKENS, NEW_TOKENS = 4096, 32_768, 64
+TRAIN_TOKENS, PROMPT_TOKENS = 4096, 32_768
 STEPS_IN_A_ROW = 4  # As in a run, where the host prepares a step during the one before.
-FUSED = ("norm_and_mix", "gates", "output", "products")
+FUSED = ("norm_and_mix", "gates", "output")
 
 Result = dict[str, Any]
 
@@ -41,7 +41,6 @@ class Work:
     config: Config
     batch: int
     tokens: int
-    quantize: bool = False
     remat: bool = False
 
 
@@ -94,29 +93,9 @@ def prefill(work: Work) -> Result:
     return _time(lambda: session.generate(prompts, 1), prompts.size) | {"limit": limit}
 
 
-def decode(work: Work) -> Result:
-    bandwidth = timing.copy_bandwidth(min(2**30, 2**18 * work.config.width))
-    model = random_model(work.config, jnp.bfloat16, work.quantize)
-    session, sampling = (
-        generation.Session(model, prefill_size=1),
-        generation.Sampling(stop_tokens=()),
-    )
-    prompts = iter([[[1]] * work.batch])
-    result = _time(
-        lambda: len(session.generate(next(prompts, [[]] * work.batch), work.tokens, sampling)),
-        work.batch * work.tokens,
-    )
-    state = work.batch * _total("nbytes", model.empty_state(1))
-    limit = work.batch * bandwidth / (_outside_embedding("nbytes", model) + 2 * state)
-    return result | {"limit": limit, "bytes": _total("nbytes", model) + state}
-
-
 WORK = {
     "train": Work(train, SMALL, 4, TRAIN_TOKENS),
     "prefill": Work(prefill, SMALL, 1, PROMPT_TOKENS),
-    "decode": Work(decode, LARGE, 1, NEW_TOKENS),
-    "decode-8-bit": Work(decode, LARGE, 1, NEW_TOKENS, quantize=True),
-    "decode-batch": Work(decode, LARGE, 256, NEW_TOKENS),
 }
 
 
@@ -155,8 +134,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--tiny", action="store_true", help="a tiny model, to try the command")
     add("--out", type=Path, default=report.MODELS, help="a JSON file, whose other rows are kept")
     args = parser.parse_args(argv)
-    if args.wkv == "rwkv-ops" and args.work.startswith("decode"):
-        parser.error("rwkv-ops' kernel is timed on sequences only: train or prefill")
 
     work = WORK[args.work]
     if args.size:

@@ -58,11 +58,26 @@ def test_a_tiny_model_is_timed_beside_its_limit(benchmarks, tmp_path, quick_comp
     out = tmp_path / "models.json"
     out.write_text('{"kept": 1}')
     models = importlib.import_module("benchmarks.models")
-    models.main(["decode-8-bit", "--tiny", "--wkv=token-scan", "--unfused=gates", f"--out={out}"])
+    models.main(["prefill", "--tiny", "--wkv=token-scan", "--unfused=gates", f"--out={out}"])
     rows = json.loads(out.read_text())
-    row = rows.pop("decode-8-bit token-scan -gates")
+    row = rows.pop("prefill token-scan -gates")
     assert rows == {"kept": 1}
     assert row["tokens_per_second"] == pytest.approx(8e3 / row["ms"])
+
+
+def test_decoding_is_timed_with_the_share_of_zeros_that_it_states(
+    benchmarks, tmp_path, quick_compilation
+):
+    decoding, out = importlib.import_module("benchmarks.decoding"), tmp_path / "decoding.json"
+    decoding.main(["--size=tiny", "--layers=1", "--most-rows=1", "--steps=1", f"--out={out}"])
+    rows = json.loads(out.read_text())["rows"]
+    assert [(row["zero_percent"], row["bits"]) for row in rows] == [(90, 16), (50, 16), (90, 8)]
+
+    base = decoding.random_model(decoding.SIZES["tiny"], "bfloat16")
+    x = jax.random.normal(jax.random.key(0), (1, 64, 64))
+    for percent in (90, 50):
+        block = decoding.variant(base, percent, 16).blocks[0]
+        assert (block.ffn.key(block.ln2(x)) <= 0).mean() == pytest.approx(percent / 100, abs=0.02)
 
 
 def test_a_step_is_planned_for_a_mesh(benchmarks, capsys, quick_compilation):
