@@ -297,9 +297,11 @@ class Block(_ValueResidualLayer[BlockState], _layers.Block):
                 implementation=self.implementation,
             )
 
-        att, paths, is_sequence = self.att, _paths(v_first), x.shape[1] != 1
-        names = "rkv" if is_sequence else "rwkvag"
-        first = norm_and_mix(x, self.ln1, map(att._share, names), state.time_shift, is_sequence)
+        att, paths, (batch, time, width) = self.att, _paths(v_first), x.shape
+        # For fewer tokens, joining the low-rank matrices would cost more than their mixes.
+        unmixed = isinstance(batch * time, int) and time > 1 and 2 * batch * time >= width
+        names = "rkv" if unmixed else "rwkvag"
+        first = norm_and_mix(x, self.ln1, map(att._share, names), state.time_shift, unmixed)
         mixes = dict(zip(names, first.mixes, strict=True))
         if first.standard is None:
             hidden = att._narrow(mixes, paths)

@@ -174,7 +174,10 @@ def test_sharded_training_on_the_kernels_moves_parameters_and_no_activations():
     assert not re.search("all-to-all|collective-permute", text)
     moved = "".join(re.findall(r"= (.*?) (?:all-gather|all-reduce|reduce-scatter)\S*\(", text))
     shapes = {tuple(map(int, shape.split(","))) for shape in re.findall(r"\[([\d,]+)\]", moved)}
-    sizes = {math.prod(shape) for shape in shapes}
+    # The low-rank paths' first matrices are joined for use: once, and twice with the norm's bias.
+    rank = config.decay_rank + config.rate_rank + config.gate_rank
+    joined = {(32, rank), (32, 2 * rank), (2 * rank,)}
+    sizes = {math.prod(shape) for shape in shapes if tuple(sorted(shape)) not in joined}
     assert sizes
     assert sizes <= {x.size for x in arrays}
 
