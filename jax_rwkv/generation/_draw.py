@@ -39,7 +39,7 @@ def _widest_gap(
     """
     digits = jnp.arange(1, 2**BITS_PER_PASS, dtype=jnp.uint32)
 
-    def search(group_size: int, unroll: bool) -> jax.Array:
+    def search(group_size: int, unroll: bool) -> Any:
         groups = _groups(gaps, jnp.inf, group_size)
         bits = groups.view(jnp.uint32)
 
@@ -57,10 +57,11 @@ def _widest_gap(
 
     # On a GPU a loop costs launches, but XLA fuses its body better. A CPU adds in sequence, and
     # would lose digits in large groups.
-    return jax.lax.platform_dependent(
+    widest: jax.Array = jax.lax.platform_dependent(
         cuda=lambda: search(2048, unroll=batch <= FEW_ROWS),
         default=lambda: search(128, unroll=False),
     )
+    return widest
 
 
 def _truncate(
