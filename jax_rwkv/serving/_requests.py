@@ -141,7 +141,7 @@ def chat_completion(content: bytes, settings: Settings) -> Order:
             raise Refusal("`max_tokens` and `max_completion_tokens` differ.", "max_tokens")
         body.max_tokens = body.max_completion_tokens
     think = THINK_BY_EFFORT.get(body.reasoning_effort or "", settings.think)
-    options = _tool_options(body) | {"think": think}
+    options: dict[str, Any] = _tool_options(body) | {"think": think}
     try:
         prompt = chat.prompt(body.messages, settings.tokenizer, **options)
     except ValueError as error:

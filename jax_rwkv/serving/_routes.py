@@ -89,7 +89,8 @@ def make_app(worker: Worker, settings: Settings, api_key: str | None) -> FastAPI
         headers = None
         if isinstance(error, HTTPException):
             message = f"{error.detail}: {request.method} {request.scope['path']:.200}"
-            error, headers = Refusal(message, status=error.status_code), error.headers
+            headers = error.headers
+            error = Refusal(message, status=error.status_code)
         if not isinstance(error, Refusal):
             error = Refusal("The server failed. Its log says why.", status=500)
         worker.metrics.errors.labels(error.status).inc()

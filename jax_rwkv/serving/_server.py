@@ -3,6 +3,7 @@
 import asyncio
 import re
 import socket
+import sys
 
 import uvicorn
 
@@ -13,6 +14,9 @@ from jax_rwkv.serving._settings import PATIENCE_SECONDS, Limits, Settings
 from jax_rwkv.serving._worker import Worker
 
 BACKLOG = 2048
+# The engine's thread may wait this long for the interpreter after each call to JAX. Python's own
+# 5 ms would add up to more than a step.
+SWITCH_SECONDS = 5e-4
 DEFAULT_LIMITS, DEFAULT_SAMPLING = Limits(), Sampling()
 
 
@@ -71,8 +75,13 @@ class Server:
         If the engine raises, the open requests get an error, and `run` raises it too.
         """
         loops = self._uvicorn.config.get_loop_factory()
-        with self._socket, asyncio.Runner(loop_factory=loops) as runner:
-            runner.run(self._serve())
+        interval = sys.getswitchinterval()
+        sys.setswitchinterval(SWITCH_SECONDS)
+        try:
+            with self._socket, asyncio.Runner(loop_factory=loops) as runner:
+                runner.run(self._serve())
+        finally:
+            sys.setswitchinterval(interval)
 
     def stop(self) -> None:
         """Takes no more requests; `run` returns once the open ones have ended. For any thread."""

@@ -5,6 +5,8 @@ But for `Worker._work`, all of this runs in the event loop, so it needs no lock.
 
 import asyncio
 import contextlib
+import itertools
+import math
 import threading
 import time
 from collections.abc import Iterator
@@ -14,6 +16,10 @@ from jax_rwkv.serving._metrics import Metrics
 from jax_rwkv.serving._requests import Order
 from jax_rwkv.serving._settings import Refusal
 
+# Sending a chunk holds the interpreter for some 50 us, which the engine's thread needs too. Past
+# this rate streams take turns, and each sends all that it has gathered.
+CHUNKS_PER_SECOND = 5000
+
 
 class Ticket:
     """One HTTP request's place in the server, and the events that it has yet to send."""
@@ -22,7 +28,7 @@ class Ticket:
         self.requests: list[Request] = []
         self.places = 0
         self.opened = time.monotonic()
-        self.has_begun = False
+        self.has_begun = self.streams = False
         self._ended = 0
         self._events: dict[Request, list[Event]] = {}  # No longer than `max_tokens` each.
         self._refusal: Refusal | None = None
@@ -30,12 +36,16 @@ class Ticket:
 
     def put(self, event: Event) -> None:
         self._events.setdefault(event.request, []).append(event)
-        self._ended += event.finish_reason is not None
+        if event.finish_reason:
+            self._ended += 1
+            self.wake()
+
+    def wake(self) -> None:
         self._changed.set()
 
     def fail(self, refusal: Refusal) -> None:
         self._refusal = refusal
-        self._changed.set()
+        self.wake()
 
     async def take(self, until_the_end: bool = False) -> dict[Request, list[Event]]:
         """Waits for events. Once all have been taken, it gives none."""
@@ -54,6 +64,8 @@ class Worker:
         self._engine = engine
         self._places = self._free = engine.slots + queue
         self._tickets: dict[Request, Ticket] = {}
+        self._in_turn: dict[Ticket, None] = {}  # Streams with news, the longest waiting first.
+        self._delivered = time.monotonic()
         self._has_work = threading.Event()
         self._has_stopped = False
 
@@ -77,16 +89,24 @@ class Worker:
 
     def _deliver(self, events: list[Event]) -> None:
         self.metrics.generated_tokens.inc(sum([event.token is not None for event in events]))
+        now = time.monotonic()
         for event in events:
             if (ticket := self._tickets.get(event.request)) is None:
                 continue
             if not ticket.has_begun:
                 ticket.has_begun = True
-                self.metrics.first_token.observe(time.monotonic() - ticket.opened)
+                self.metrics.first_token.observe(now - ticket.opened)
+                ticket.wake()
+            elif ticket.streams:
+                self._in_turn[ticket] = None
             if event.finish_reason == "error":
                 ticket.fail(Refusal(str(event.request.error), status=500))
             else:
                 ticket.put(event)
+        turns, self._delivered = math.ceil((now - self._delivered) * CHUNKS_PER_SECOND), now
+        for ticket in list(itertools.islice(self._in_turn, turns)):
+            del self._in_turn[ticket]
+            ticket.wake()
 
     @contextlib.contextmanager
     def ticket(self) -> Iterator[Ticket]:
@@ -97,6 +117,7 @@ class Worker:
             yield ticket
         finally:
             self._free += ticket.places
+            self._in_turn.pop(ticket, None)
             for request in ticket.requests:
                 self._engine.cancel(request)
                 del self._tickets[request]
@@ -119,6 +140,7 @@ class Worker:
         if self._has_stopped:
             raise _stopped()
         self._reserve(ticket, len(order.prompts) * order.n)
+        ticket.streams = order.stream
         for prompt in order.prompts:
             for row in range(order.n):
                 request = self._engine.submit(

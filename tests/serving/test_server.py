@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from jax_rwkv.generation import Engine, Sampling
-from jax_rwkv.serving import Limits, Server, _routes
+from jax_rwkv.serving import Limits, Server, _routes, _worker
 from serving.conftest import KEY, eventually, metrics, running, small_engine
 from serving.parrot import FAILS, HELLO, Parrot
 
@@ -151,6 +151,19 @@ def test_a_full_queue_refuses_and_clients_that_leave_free_it(parrot, stream):
     for name, change in {"choices_total:length": 3, "prompt_tokens_total": 6}.items():
         assert after[name] - between.get(name, 0) == change
     assert after["generated_tokens_total"] - between["generated_tokens_total"] >= 48
+
+
+def test_streams_take_turns_when_chunks_are_scarce_and_lose_nothing(parrot, monkeypatch):
+    monkeypatch.setattr(_worker, "CHUNKS_PER_SECOND", 1e-9)  # Which leaves one a step.
+    eventually(lambda: is_idle(parrot))
+    with parrot.client.completions.create(model="org/tiny", stream=True, **ENDLESS) as other:
+        next(other)
+        chunks = parrot.client.completions.create(
+            model="org/tiny", prompt="x", max_tokens=100, stream=True
+        )
+        texts = [chunk.choices[0].text for chunk in chunks]
+    assert "".join(texts) == "a" * 100
+    assert len(texts) <= 53
 
 
 def test_a_request_that_fails_ends_alone(parrot):
