@@ -16,10 +16,9 @@ from serving.parrot import Parrot
 KEY = "sesame"
 
 
-def small_engine(model, slots):
-    return Engine(
-        model, tokenizer.load("bytes"), slots=slots, batch_sizes=[], piece_shapes=[(1, 32)]
-    )
+def small_engine(model, slots, **options):
+    options |= {"slots": slots, "batch_sizes": [], "piece_shapes": [(1, 32)]}
+    return Engine(model, tokenizer.load("bytes"), **options)
 
 
 @contextlib.contextmanager
@@ -54,10 +53,13 @@ def metrics(served):
 
 
 @pytest.fixture(scope="module")
-def real(reference_dir, quick_compilation):
-    model = checkpoint.load(reference_dir / "checkpoints" / "random-v4.pth", jnp.float32)
+def model(reference_dir, quick_compilation):
+    return checkpoint.load(reference_dir / "checkpoints" / "random-v4.pth", jnp.float32)
+
+
+@pytest.fixture(scope="module")
+def real(model):
     with running(small_engine(model, 4)) as served:
-        served.model = model
         yield served
 
 

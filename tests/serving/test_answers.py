@@ -76,14 +76,14 @@ def test_a_completion_is_the_official_runtimes(real, reference_dir):
         assert streamed == getattr(choice.logprobs, name)
 
 
-def test_choices_are_the_rows_of_a_session_with_that_seed(real):
+def test_choices_are_the_rows_of_a_session_with_that_seed(real, model):
     ours = {"top_k": 20, "penalty_decay": 0.9, "official_order": True}
     theirs = {"temperature": 1.3, "top_p": 0.9, "presence_penalty": 1, "frequency_penalty": 0.5}
     sampling, texts = Sampling(**ours, **theirs), ["one", "another"]
     rows = [
         row
         for text in texts
-        for row in Session(real.model, seed=7, prefill_size=8).generate(
+        for row in Session(model, seed=7, prefill_size=8).generate(
             [list(text.encode())] * 3, 16, sampling
         )
     ]
