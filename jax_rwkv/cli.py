@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import jax
 
-from jax_rwkv._commands import chat, common, convert, generate, info, prepare, serve, train
+from jax_rwkv._commands import chat, common, convert, eval, generate, info, prepare, serve, train
 from jax_rwkv._extras import require_nn
 
 COMMANDS = {
@@ -17,6 +17,7 @@ COMMANDS = {
     "generate": generate,
     "chat": chat,
     "serve": serve,
+    "eval": eval,
     "convert": convert,
     "info": info,
 }
