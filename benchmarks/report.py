@@ -162,7 +162,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
 
     saved = [json.loads(path.read_text()) for path in args.files or RESULTS.glob("*.json")]
-    runs = [run for run in saved if "rows" in run and (args.files or not run["tiny"])]
+    # Only the runs of `python -m benchmarks` say whether they are tiny.
+    runs = [run for run in saved if "tiny" in run and (args.files or not run["tiny"])]
     runs.sort(key=lambda run: run["date"])
     cards = sorted({run["card"] for run in runs})
     if len(cards) != 1:
