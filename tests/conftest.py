@@ -1,5 +1,6 @@
 """Sets up the devices for every test: a GPU if JAX has one, and always 8 host devices."""
 
+import gc
 import os
 import sys
 import types
@@ -42,6 +43,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU, and is skipped without one")
     config.addinivalue_line("markers", "sanitize: a few small launches, for compute-sanitizer")
+    config.addinivalue_line("markers", "long: takes minutes, so it starts first")
     for marker in selection.MARKERS:
         config.addinivalue_line("markers", marker)
     # Compiling for the CPU is most of the suite's time, and the older emitters are far quicker.
@@ -55,6 +57,13 @@ def pytest_collection_modifyitems(config, items):
         chosen = selection.is_binding if config.getoption("--binding") else selection.is_default
         config.hook.pytest_deselected(items=[item for item in items if not chosen(item)])
         items[:] = filter(chosen, items)
+    items.sort(key=lambda item: item.get_closest_marker("long") is None)
+
+
+def pytest_collection_finish():
+    """JAX's caches hold millions of objects, and walking them took a tenth of the time."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 100)
 
 
 def choose_kernels():

@@ -10,7 +10,6 @@ from jax_rwkv.cli import main
 SENTENCE = "the quick brown fox jumps over the lazy dog. "
 
 
-@pytest.mark.binding
 @pytest.mark.usefixtures("quick_compilation")
 def test_a_model_learns_a_sentence_and_repeats_it(tmp_path, monkeypatch, capsys):
     def run(command, *more):
@@ -22,7 +21,7 @@ def test_a_model_learns_a_sentence_and_repeats_it(tmp_path, monkeypatch, capsys)
     run(
         "train --data text.txt --layers 1 --width 32 --head-size 32 --batch-size 4 --devices 1"
         " --sequence-length 32 --steps 120 --held-out 0 --checkpoints run --out model.pth"
-        " --implementation cuda"
+        " --log log --implementation cuda"
     )
     run("convert --model model.pth --out model.safetensors")
     flags = "--temperature 0 --max-tokens 20 --json --dtype float32 --implementation cuda"
