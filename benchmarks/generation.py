@@ -24,7 +24,7 @@ TINY = Config(version=4, vocab_size=64, num_layers=1, width=8)
 PLAIN = Sampling(stop_tokens=())
 CHAT = dataclasses.replace(PRESETS["chat"], stop_tokens=())
 THINK = dataclasses.replace(PRESETS["think"], stop_tokens=())
-SAMPLES = 3
+SAMPLES, SHORT_REPLY = 3, 4
 
 
 class Sizes(NamedTuple):
@@ -122,9 +122,12 @@ def serving(engine: Engine, sizes: Sizes, vocab_size: int) -> Iterator[Row]:
 
     def first_token(prompt: list[int]) -> tuple[float, Request]:
         time.sleep(0.1)  # For the device to finish the last step.
-        start, request = time.perf_counter(), engine.submit(prompt, 1, CHAT)
+        start, request = time.perf_counter(), engine.submit(prompt, SHORT_REPLY, CHAT)
+        while not request.tokens:
+            engine.step()
+        ms = 1e3 * (time.perf_counter() - start)
         _drain(engine)
-        return 1e3 * (time.perf_counter() - start), request
+        return ms, request
 
     times = [first_token(text(sizes.prompt))[0] for _ in range(SAMPLES)]
     yield Row(f"First token of a prompt of {sizes.prompt:,}", statistics.median(times), "ms")

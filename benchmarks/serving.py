@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks import clients, generation, report
-from benchmarks.generation import CHAT, SAMPLES, Row, Sizes
+from benchmarks.generation import CHAT, SAMPLES, SHORT_REPLY, Row, Sizes
 from benchmarks.random_model import random_model
 from jax_rwkv import chat, tokenizer
 from jax_rwkv.generation import Engine
@@ -45,7 +45,7 @@ def first_tokens(url: str, processes: Any, engine: Engine, sizes: Sizes) -> Iter
 
     def ask(messages: list[dict[str, str]]) -> tuple[float, int, int]:
         time.sleep(0.1)  # For the device to finish the last step.
-        body = {"messages": messages, "max_tokens": 1, **SAMPLING}
+        body = {"messages": messages, "max_tokens": SHORT_REPLY, **SAMPLING}
         answer = processes.submit(clients.stream, url, body).result()
         cached = answer.usage["prompt_tokens_details"]["cached_tokens"]
         return 1e3 * answer.first_seconds, answer.usage["prompt_tokens"] - cached, cached

@@ -203,12 +203,15 @@ class Engine:
                 self._remember(job, job.prompt[: job.position])
 
     def _decode(self, jobs: list[Job]) -> list[Event]:
-        results = self._pool.decode(
+        results = self._pool.draw(
             next(size for size in self._batch_sizes if size >= len(jobs)),
             list(map(_slot, jobs)),
             max(job.method for job in jobs),
             any(job.alternatives for job in jobs),
         )
+        # First tokens alone do not wait for the next step to be queued, which takes milliseconds.
+        if any(job.request.tokens for job in jobs):
+            self._pool.read_drawn()
         rows = zip(jobs, *(np.array(result).tolist() for result in results), strict=False)
         return [event for row in rows if (event := self._take(*row))]
 

@@ -74,6 +74,7 @@ class Pool:
         )
         self._rows = functools.lru_cache(1)(lambda *slots: placement.put(np.array(slots, np.int32)))
         self._drawn: dict[int, Drawn] = {}
+        self._unread: tuple[jax.Array, ...] | None = None
         with self.context():
             self._initial = state = structure.model(self._model[1]).initial_state(1)
             one = Memory(state, jnp.zeros((1, vocab_size), jnp.float32))
@@ -82,7 +83,7 @@ class Pool:
             self._initial_slot, self.cache_slots = slots, range(slots + 1, slots + 1 + cached)
             layout = Memory(jax.tree.map(placement.of_state, state), placement.whole)
             self._programs = Programs(layout, placement.whole)
-            self._memory: Memory = jax.tree.map(
+            self._memory = jax.tree.map(
                 lambda x, where: jnp.zeros(
                     (slots + 1 + cached, *x.shape[1:]), x.dtype, device=where
                 ),
@@ -92,6 +93,15 @@ class Pool:
             self.restore(self._initial_slot, self.own_copy(state))
             keys = row_keys(0, jnp.arange(slots))
             self._progress = self._programs.begin(keys, self._rules(DEFAULT_SAMPLING))
+
+    @property
+    def _memory(self) -> Memory:
+        self.read_drawn()
+        return self._before_drawn
+
+    @_memory.setter
+    def _memory(self, memory: Memory) -> None:
+        self._before_drawn = memory
 
     def context(self) -> Any:
         """Programs are compiled for one mesh, whichever the calling thread has set."""
@@ -126,10 +136,10 @@ class Pool:
         piece = *_model.padded(texts, *shape), np.array(_padded(slots, shape[0]), np.int32)
         return *self._model, self._memory, *self._placement.put(piece)
 
-    def decode(
+    def draw(
         self, rows: int, slots: list[int], method: Method, with_alternatives: bool
     ) -> tuple[Any, ...]:
-        """Gives the tokens, their log-probabilities and any alternatives, ahead of reading them."""
+        """Gives the tokens, their log-probabilities and any alternatives."""
         where, logits = self._rows(*_padded(slots, rows)), self._memory.logits
         self._progress, drawn = self._programs.draw(
             self._spent(rows), logits, self._progress, where, max(method, METHODS[0])
@@ -140,10 +150,14 @@ class Pool:
             results += self._programs.alternatives(logits, where)
         for result in results:
             result.copy_to_host_async()
-        self._memory = self._programs.read(
-            *self._model, self._memory, drawn.ids, drawn.lengths_without_stops, where
-        )
+        self._unread = drawn.ids, drawn.lengths_without_stops, where
         return results
+
+    def read_drawn(self) -> None:
+        """Has the model read the latest tokens. Any use of the pool does so first."""
+        if (unread := self._unread) is not None:
+            self._unread = None
+            self._memory = self._programs.read(*self._model, self._before_drawn, *unread)
 
     def _spent(self, rows: int) -> Any:
         return self._drawn.get(rows) or self._placement.put(nothing_drawn(rows))
@@ -178,7 +192,7 @@ class Pool:
             self.read(shape, [], [])
         for rows in batch_sizes:
             for method in METHODS:
-                self.decode(rows, [], method, with_alternatives=True)
+                self.draw(rows, [], method, with_alternatives=True)
         self.wait()
 
 

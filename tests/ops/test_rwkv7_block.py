@@ -99,12 +99,11 @@ def test_other_products_are_left_to_xla(implementation):
     ],
     ids=lambda x: getattr(x, "name", ""),
 )
-def test_other_sizes_warn_on_a_gpu_or_are_refused(op, sizes, reason, install):
+@pytest.mark.parametrize("asked", [None, "cuda"])
+def test_other_sizes_warn_on_a_gpu(op, sizes, reason, install, asked):
     install(["90"])
     arguments = op.make(T=2, **sizes)
-    with pytest.raises(ValueError, match=reason):
-        harness.bind(op, "cuda")(arguments)
-    function = jax.jit(harness.bind(op, None))
+    function = jax.jit(harness.bind(op, asked))
     with pytest.warns(RuntimeWarning, match=reason):
         function.trace(arguments).lower(lowering_platforms=("cuda",))
     harness.assert_outputs(

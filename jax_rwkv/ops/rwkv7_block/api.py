@@ -1,7 +1,7 @@
 """Chooses between a fused kernel and its definition, which `reference.py` describes.
 
 The layers have checked the operands. Where a kernel does not take them, XLA fuses the definition:
-that warns once on a GPU, and is an error with implementation="cuda".
+that warns once on a GPU, even with implementation="cuda", whose demand is on the WKV op.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jax_rwkv._binding import common_placement, dispatch
-from jax_rwkv._binding.dispatch import Implementation, Plan
+from jax_rwkv._binding.dispatch import Implementation
 from jax_rwkv.ops.rwkv7_block import cuda, reference
 from jax_rwkv.ops.rwkv7_block.operands import (
     Gated,
@@ -86,9 +86,9 @@ def _run(
     if 0 in lead.shape:
         return definition(given, **static)
     limit = limit or dispatch.dtype_limit(lead.dtype) or _sharding_limit(lead, lead_axes)
-    plan = dispatch.plan(op, implementation, limit)
-    if plan.implementation == "cuda" and not all(isinstance(size, int) for size in lead.shape):
-        plan = Plan("xla", reason=(limit := "the CUDA kernel takes no symbolic sizes"))
+    if not all(isinstance(size, int) for size in lead.shape):
+        limit = limit or "the CUDA kernel takes no symbolic sizes"
+    plan = dispatch.plan(op, None if limit and implementation == "cuda" else implementation, limit)
     if plan.implementation != "cuda":
         if limit:  # The WKV op reports what stops every kernel.
             given = given._replace(**{given._fields[0]: dispatch.warn_on_gpu(op, plan, lead)})
