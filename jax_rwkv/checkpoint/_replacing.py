@@ -1,14 +1,15 @@
 """Writing a file whole or not at all."""
 
 import contextlib
-import fcntl
 import os
 import secrets
 import stat
+import sys
 import time
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 # Another machine's lock may not show here. So another file's scratch must also be this old.
 ABANDONED_SECONDS = 3600
@@ -18,13 +19,22 @@ def _prefix(path: Path) -> str:
     return f".{zlib.crc32(os.fsencode(path.name)):08x}"
 
 
+def _lock(file: BinaryIO, *, wait: bool) -> None:
+    if sys.platform == "win32":
+        file.close()  # It has no flock, and renames no open file.
+        raise OSError("files cannot be locked")
+    import fcntl
+
+    fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+
+
 def _clear_leftovers(target: Path) -> None:
     """A save holds a lock on its scratch file, which ends with the process, however that ends."""
     for scratch in target.parent.glob(f".{'[0-9a-f]' * 16}.partial"):
         with contextlib.suppress(OSError), scratch.open("rb+") as file:
             age = time.time() - scratch.stat().st_mtime
             if scratch.name.startswith(_prefix(target)) or age > ABANDONED_SECONDS:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                _lock(file, wait=False)
                 scratch.unlink()
 
 
@@ -43,7 +53,7 @@ def scratch_file(path: Path) -> Iterator[Path]:
     try:
         with file:
             with contextlib.suppress(OSError):  # Where nothing locks, nothing is cleared either.
-                fcntl.flock(file, fcntl.LOCK_EX)
+                _lock(file, wait=True)
             yield scratch
     finally:
         scratch.unlink(missing_ok=True)

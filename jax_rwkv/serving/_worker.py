@@ -19,6 +19,8 @@ from jax_rwkv.serving._settings import Refusal
 # Sending a chunk holds the interpreter for some 50 us, which the engine's thread needs too. Past
 # this rate streams take turns, and each sends all that it has gathered.
 CHUNKS_PER_SECOND = 5000
+# For an idle engine's first tokens to leave, before queueing its next step takes the interpreter.
+HEAD_START_SECONDS = 1.5e-3
 
 
 class Ticket:
@@ -86,6 +88,8 @@ class Worker:
                 self._has_work.clear()
             if events := self._engine.step():
                 loop.call_soon_threadsafe(self._deliver, events)
+                if all(len(event.request.tokens) == 1 for event in events):
+                    time.sleep(HEAD_START_SECONDS)
 
     def _deliver(self, events: list[Event]) -> None:
         self.metrics.generated_tokens.inc(sum([event.token is not None for event in events]))

@@ -24,6 +24,8 @@ from jax_rwkv.training._output import Output
 from jax_rwkv.training._trainer import Trainer
 
 NO_BATCH = 1000  # Processes agree to stop by a number: a signal's, or this.
+# Windows has neither.
+SIGPIPE, SIGHUP = getattr(signal, "SIGPIPE", 13), getattr(signal, "SIGHUP", 0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +101,7 @@ def run(
             output.step(done, steps, loss, tokens, seconds)
             speed = {"gradient_norm": norm, "tokens_per_second": tokens / seconds}
             books.record("train", done, {"loss": loss, **rates, **speed})
-            stop = _processes.highest(stop or next(iter(received), output.closed * signal.SIGPIPE))
+            stop = _processes.highest(stop or next(iter(received), output.closed * SIGPIPE))
             if done == steps or stop:
                 output.end_steps()
             if done % checkpoint_every == 0 or done == steps or stop:
@@ -113,7 +115,7 @@ def run(
             outcome = Outcome(done, problem)
         elif stop == NO_BATCH:
             outcome = Outcome(done, feed.problem)
-        elif stop == signal.SIGPIPE:
+        elif stop == SIGPIPE:
             outcome = Outcome(done, "the output was closed")
         else:
             outcome = Outcome(done, f"received {signal.Signals(stop).name}", stop)
@@ -204,12 +206,12 @@ def _deferred_signals() -> Iterator[list[int]]:
 
     def defer(number: int, _: object) -> None:
         received.append(number)
-        if number != signal.SIGHUP:  # Which a closing terminal and its shell both send.
+        if number != SIGHUP:  # Which a closing terminal and its shell both send.
             signal.signal(number, signal.SIG_DFL)  # A second one ends the process at once.
 
     numbers = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As under nohup.
-        numbers.append(signal.SIGHUP)
+    if SIGHUP and signal.getsignal(SIGHUP) != signal.SIG_IGN:  # As under nohup.
+        numbers.append(SIGHUP)
     is_main = threading.current_thread() is threading.main_thread()
     previous = {number: signal.signal(number, defer) for number in numbers if is_main}
     try:
