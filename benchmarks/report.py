@@ -96,11 +96,10 @@ def model_tables(rows: Entry) -> str:
             f"{speed:,.0f}",
             f"{limit:,.0f}",
             f"{speed / limit:.1%}",
-            f"{row['bytes'] / 1e9:.1f}" if "bytes" in row else "",
             f"{row['compile_seconds']:.0f}",
         ]
 
-    columns = "Work", "Batch", "Tokens/s", "Limit", "Share", "Weights and state, GB", "Compiling, s"
+    columns = "Work", "Batch", "Tokens/s", "Limit", "Share", "Compiling, s"
     step = rows["train kernel"]
     parts = [[part, _figure(ms)] for part, ms in step["breakdown_ms"].items()]
     return "\n\n".join(
