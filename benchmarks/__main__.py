@@ -38,7 +38,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         nargs="+",
         choices=PEERS,
         default=[],
-        help='also time these on the rows of "shapes"; fla-core tunes for minutes per shape',
+        help='also time these, in "shapes" or "delta"; fla-core tunes for minutes per shape',
     )
     parser.add_argument("--tiny", action="store_true", help="tiny shapes, to try the command")
     parser.add_argument("--out", type=Path, help="a JSON file; default: in benchmarks/results/")
@@ -92,10 +92,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         if result is None:
             continue
         peers = result.pop("peers", {})
-        if full_row in rows.GROUPS["shapes"]:
-            for name in args.peers:
-                if measured := attempt(f"{name} on {row.name}", PEERS[name], row):
-                    peers[name] = measured
+        for name in args.peers:
+            group, measure = PEERS[name]
+            takes_it = full_row in rows.GROUPS[group] and len(row.shape) == 4
+            if takes_it and (measured := attempt(f"{name} on {row.name}", measure, row)):
+                peers[name] = measured
         run["rows"].append({"name": row.name, **result, "peers": peers})
         for cells in report.table_rows(report.with_recorded(run["card"], run["rows"][-1])):
             print(report.text_line(cells), flush=True)

@@ -1,4 +1,4 @@
-"""Other libraries' WKV-7, from PyPI, on the same inputs and under the same check."""
+"""Other libraries' WKV-7 and delta rule, from PyPI, on the same inputs and under the same check."""
 
 import os
 from collections.abc import Callable
@@ -77,5 +77,20 @@ def fla_core(row: Row) -> wkv.Result:
     return {"ms": times, "error": errors, "extra_bytes": extra}
 
 
-# By distribution name.
-PEERS: dict[str, Callable[[Row], wkv.Result]] = {"rwkv-ops": rwkv_ops, "fla-core": fla_core}
+def jax_linear_attention(row: Row) -> wkv.Result:
+    from jla.ops import linear_attention
+
+    kind = "kda" if row.decay_by == "channel" else "gated_deltanet"
+
+    def forward(q: Any, k: Any, v: Any, log_decay: Any, beta: Any) -> Any:
+        return linear_attention(kind, q, k, v, g=log_decay, beta=beta, impl="mosaic_gpu")[0]
+
+    return wkv.measure_jax(row, forward, forward, [wkv.make_inputs(row)], {})
+
+
+# By distribution name: the group of rows whose sequences it takes, and its measurement.
+PEERS: dict[str, tuple[str, Callable[[Row], wkv.Result]]] = {
+    "rwkv-ops": ("shapes", rwkv_ops),
+    "fla-core": ("shapes", fla_core),
+    "jax-linear-attention": ("delta", jax_linear_attention),
+}

@@ -14,6 +14,8 @@ class Row:
     document_length: int | None = None  # The mean distance between resets; also adds padding.
     pool_factor: int | None = None  # A step through slots, in a pool this many times the batch.
     version: int = 7  # WKV-4 has H x N channels.
+    decay_by: Literal["head", "channel"] | None = None  # Makes it the delta rule.
+    steep: bool = False  # Each log decay is -exp(2 normal - 2), as WKV-6's always is.
 
     @property
     def is_step(self) -> bool:
@@ -21,7 +23,7 @@ class Row:
 
     @property
     def op(self) -> str:
-        return f"wkv{self.version}{'_step' if self.is_step else ''}"
+        return ("delta_rule" if self.decay_by else f"wkv{self.version}") + "_step" * self.is_step
 
     @property
     def name(self) -> str:
@@ -53,6 +55,8 @@ STREAMS = (16_384, 4, 4096)
 LARGE = (8, 4096, 64, 64)
 STEP = (256, 64, 64)
 MEDIUM, LONG = (4, 4096, 32, 64), (1, 32768, 32, 64)
+SMALL_HEADS, DELTA = (8, 4096, 128, 32), (4, 4096, 32, 128)
+DELTA_RULES: dict[str, Literal["head", "channel"]] = {"Gated DeltaNet": "head", "KDA": "channel"}
 EARLIER_VERSIONS = (6, 5, 4)
 
 GROUPS: dict[str, list[Row | StatelessRow]] = {
@@ -70,6 +74,16 @@ GROUPS: dict[str, list[Row | StatelessRow]] = {
         Row(LARGE, "float16", dtype="float16"),
         Row(LARGE, "float32", dtype="float32"),
         Row(LARGE, "float32 log_decay", decay_dtype="float32"),
+    ],
+    "corners": [Row(LARGE, "steep", steep=True), Row(SMALL_HEADS), Row(SMALL_HEADS, version=6)],
+    "delta": [
+        *(
+            Row(shape, variant, decay_by=decay_by)
+            for variant, decay_by in DELTA_RULES.items()
+            for shape in (DELTA, (1, 32768, 32, 128))
+        ),
+        Row(DELTA, "KDA, steep", decay_by="channel", steep=True),
+        Row((256, 32, 128), "KDA", decay_by="channel"),
     ],
     "mm8": [StatelessRow("mm8", (rows, 4096, 16_384)) for rows in (1, 16, 256, 4096)],
     "mhc": [
@@ -106,11 +120,23 @@ GROUPS: dict[str, list[Row | StatelessRow]] = {
         Row(LARGE, "token scan", implementation="reference", version=v) for v in EARLIER_VERSIONS
     ],
 }
-DEFAULT_GROUPS = ("shapes", "step", "variants", "wkv6", "wkv5", "wkv4", "mm8", "mhc", "rope")
+DEFAULT_GROUPS = (
+    "shapes",
+    "step",
+    "variants",
+    "delta",
+    "wkv6",
+    "wkv5",
+    "wkv4",
+    "mm8",
+    "mhc",
+    "rope",
+)
 
 # Peers timed once on this card with CUDA 13.0: forward and, if recorded, with backward, in ms.
 RECORDED_CARD = "NVIDIA H100 80GB HBM3"
 RECORDED: dict[str, dict[Row, tuple[float, ...]]] = {
+    "rwkv-ops": {Row((8, 4096, 32, 128)): (13.5, 187)},
     "wind_rwkv": {
         Row(LARGE): (2.19, 8.48),
         Row(MEDIUM): (0.802, 3.19),
@@ -134,6 +160,7 @@ RECORDED: dict[str, dict[Row, tuple[float, ...]]] = {
         Row(LARGE): (5.23, 20.6),
         Row(MEDIUM): (1.47, 5.65),
         Row(LONG): (3.98, 13.8),
+        Row((8, 4096, 32, 128)): (7.59, 25.3),
         Row(LARGE, version=6): (4.00, 14.6),
         Row(MEDIUM, version=6): (1.07, 4.07),
         Row(LONG, version=6): (2.51, 8.90),

@@ -1,4 +1,4 @@
-"""Inputs, floors, errors and measurements for the WKV ops and their steps."""
+"""Inputs, floors, errors and measurements for the recurrences and their steps."""
 
 import functools
 import math
@@ -47,14 +47,36 @@ def _lay_out(pattern: Array, offset: int, shape: tuple[int, ...], dtype: str) ->
 
 def make_inputs(row: Row, offset: int = 0) -> list[Array]:
     """The op's inputs and dy, laid out on the device. What all tokens share is float32."""
-    arrays = []
-    for position, pattern in enumerate(_pattern(row.version, row.shape[-1])):
+    if row.decay_by:
+        return _make_delta_inputs(row, offset)
+    arrays, patterns = [], [*_pattern(row.version, row.shape[-1])]
+    if row.steep:
+        patterns[1] = _pattern(6, row.shape[-1])[1]
+    for position, pattern in enumerate(patterns):
         shape, dtype = row.shape, row.decay_dtype if position == 1 else None
         if position in PARAMETERS[row.version]:
             shape, dtype = shape[-2:], "float32"
         x = _lay_out(pattern, offset, shape, dtype or row.dtype)
         arrays.append(x.reshape(*shape[:-2], -1) if row.version == 4 else x)
     return arrays
+
+
+def _make_delta_inputs(row: Row, offset: int) -> list[Array]:
+    """Keys have unit length. The log decay is -A softplus(normal - 4), with A from 1 to 16."""
+    *_, heads, size = row.shape
+    normal, _, other, v, k, _, dy = _pattern(7, size)
+    q, k, v, dy = (
+        _lay_out(x, offset, row.shape, row.dtype) for x in (normal / size**0.5, k, v, dy)
+    )
+    by_head = (*row.shape[:-1], 1)
+    beta = _lay_out(jax.nn.sigmoid(other[:, :1]), offset, by_head, "float32")[..., 0]
+    if row.steep:
+        return [q, k, v, _lay_out(_pattern(6, size)[1], offset, row.shape, "float32"), beta, dy]
+    shape = row.shape if row.decay_by == "channel" else by_head
+    w = _lay_out(jax.nn.softplus(other[:, -shape[-1] :] - 4), offset, shape, "float32")
+    # The last head, which is checked, forgets soonest.
+    w = w * -np.linspace(16, 1, heads, dtype=np.float32)[::-1].reshape(*[1] * (w.ndim - 2), -1, 1)
+    return [q, k, v, w if row.decay_by == "channel" else w[..., 0], beta, dy]
 
 
 def _make_state(row: Row, rows: int) -> Array:
@@ -107,7 +129,8 @@ def _measure_sequence(row: Row, bandwidth: float) -> Result:
     # dy has y's size. The backward pass reads the inputs and dy, and writes the gradients.
     forward_bytes = sum(x.nbytes for x in arrays)
     total_bytes = 3 * forward_bytes - arrays[-1].nbytes
-    chain = MAX_CHAIN if forward_bytes < CHAIN_BELOW_BYTES and row.implementation == "cuda" else 1
+    is_short = forward_bytes < CHAIN_BELOW_BYTES and not row.decay_by
+    chain = MAX_CHAIN if is_short and row.implementation == "cuda" else 1
     copies = [arrays, *(make_inputs(row, offset) for offset in range(1, chain))]
     return measure_jax(row, forward, forward, copies, flags) | {
         "floor_ms": [1e3 * size / bandwidth for size in (forward_bytes, total_bytes)]
@@ -136,7 +159,7 @@ def measure_jax(
         results.append([sample(x) for x in program(copies, flags)[0]])
     single = program if len(copies) == 1 else compile_chain(with_backward(train), 1)
     if row.version == 7:
-        errors = sequence_errors(copies[0], flags, results[0][0], results[1], raw_decay)
+        errors = sequence_errors(copies[0], flags, results[0][0], results[1], raw_decay, row.op)
     else:
         errors = _whole_head_errors(row, copies[0], flags, results[0][0], results[1])
     return {
@@ -169,11 +192,11 @@ def tail(x: Array) -> np.ndarray:
 _tail = jax.jit(lambda x: x[-1:, -2 * WINDOW :, -1:])
 
 
-@functools.partial(jax.jit, static_argnames="raw_decay")
-def _definition(arrays: Sequence[Array], flags: Flags, raw_decay: bool) -> list[Array]:
+@functools.partial(jax.jit, static_argnames=("raw_decay", "op"))
+def _definition(arrays: Sequence[Array], flags: Flags, raw_decay: bool, op: str) -> list[Array]:
     def forward(r: Array, w: Array, *rest: Array, **flags: Any) -> Array:
         w = -jnp.exp(w) if raw_decay else w
-        return jax_rwkv.wkv7(r, w, *rest, **flags, implementation="reference")[0]
+        return getattr(jax_rwkv, op)(r, w, *rest, **flags, implementation="reference")[0]
 
     return with_backward(forward)(*arrays, **flags)
 
@@ -184,6 +207,7 @@ def sequence_errors(
     inferred: np.ndarray,
     trained: Sequence[np.ndarray],
     raw_decay: bool = False,
+    op: str = "wkv7",
 ) -> list[float]:
     """The worse error of the two y, and that of the worst gradient, from tails of the results."""
     inputs = [tail(x) for x in arrays]
@@ -192,7 +216,7 @@ def sequence_errors(
         name: np.asarray(x)[-1:, -2 * WINDOW :] for name, x in flags.items()
     }
     with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
-        expected = jax.device_get(_definition(inputs, flags, raw_decay))
+        expected = jax.device_get(_definition(inputs, flags, raw_decay, op))
     return _worst_errors(*([x[:, -WINDOW:] for x in xs] for xs in ([inferred, *trained], expected)))
 
 
@@ -227,6 +251,8 @@ def _measure_step(row: Row, bandwidth: float) -> Result:
         return _last_head(row, state[places[-1]][None], head_axis=1)
 
     def last_row(x: Array) -> np.ndarray:
+        if row.decay_by:
+            return _last_head(row, x[-1:], head_axis=1)
         return _last_head(row, x[-1:] if x.ndim == tokens[0][2].ndim else x)
 
     chain = functools.partial(decode, implementation=row.implementation)

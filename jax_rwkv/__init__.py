@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from jax_rwkv import export, mhc, parallel
 from jax_rwkv._binding.dispatch import Implementation
 from jax_rwkv.ops.cross_entropy.api import cross_entropy
+from jax_rwkv.ops.delta_rule.api import delta_rule, delta_rule_step
 from jax_rwkv.ops.mm8.api import mm8
 from jax_rwkv.ops.mm8.matrix import QuantizedMatrix, dequantize, quantize
 from jax_rwkv.ops.rope.api import rope
@@ -17,6 +18,8 @@ __all__ = [
     "Implementation",
     "QuantizedMatrix",
     "cross_entropy",
+    "delta_rule",
+    "delta_rule_step",
     "dequantize",
     "export",
     "mhc",

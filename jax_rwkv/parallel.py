@@ -1,4 +1,4 @@
-"""WKV over a sequence that is split across devices, inside `jax.shard_map`.
+"""A recurrence over a sequence that is split across devices, inside `jax.shard_map`.
 
 A stretch of tokens maps the state on entry linearly: `S -> P S + Q`, and its outputs are those
 from an empty state plus `R S`. So every device works out P, Q and R for its own piece at once. A
@@ -7,6 +7,7 @@ arrays of the state's size ever travel.
 """
 
 from collections.abc import Hashable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -17,11 +18,12 @@ from jax.typing import ArrayLike
 from jax_rwkv._binding import common_placement, varying_axes
 from jax_rwkv._binding.dispatch import Implementation
 from jax_rwkv.ops import checks
+from jax_rwkv.ops.delta_rule.api import delta_rule as _local_delta_rule
 from jax_rwkv.ops.recurrence import expand, keep
 from jax_rwkv.ops.wkv6.api import wkv6 as _local_wkv6
 from jax_rwkv.ops.wkv7.api import wkv7 as _local_wkv7
 
-__all__ = ["wkv6", "wkv7"]
+__all__ = ["delta_rule", "wkv6", "wkv7"]
 
 
 def wkv7(
@@ -113,6 +115,51 @@ def wkv6(
     return _connect(y, r * decay[:, :-1], transition, added, tokens, state, axis_name)
 
 
+def delta_rule(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    log_decay: ArrayLike | None,
+    beta: ArrayLike,
+    state: ArrayLike | None = None,
+    *,
+    scale: float | None = None,
+    normalize: bool = False,
+    mask: ArrayLike | None = None,
+    reset: ArrayLike | None = None,
+    implementation: Implementation | None = None,
+    axis_name: Hashable = "time",
+) -> tuple[Array, Array]:
+    """`jax_rwkv.delta_rule` over pieces of a sequence, as `wkv7` here.
+
+    Example:
+        >>> mesh, pieces = jax.sharding.Mesh(jax.devices()[:2], "time"), jax.P(None, "time")
+        >>> @jax.jit
+        ... @jax.shard_map(mesh=mesh, in_specs=pieces, out_specs=(pieces, jax.P()))
+        ... def approach(one):
+        ...     return jax_rwkv.parallel.delta_rule(one, one, 16 * one, None, one[..., 0] / 2)
+        >>> y, state = approach(jnp.ones((1, 4, 1, 1)))
+        >>> print(y.ravel())
+        [ 8. 12. 14. 15.]
+    """
+    op = "parallel.delta_rule"
+    _check_axis(op, axis_name)
+    local = partial(
+        _local_delta_rule, q, k, scale=scale, normalize=normalize, implementation=implementation
+    )
+    y, added = local(v, log_decay, beta, mask=mask, reset=reset)
+    tokens = _Tokens.of(y, mask, reset)
+    state = _check_state(op, state, y, added, axis_name, "H, K, V", "v")
+    if y.size == 0:
+        return y, _from_last_device(state, axis_name)
+    heads, keys = added.shape[1:3]
+    nothing = common_placement(op, "BTHV", [y]).zeros("BTHK", (*y.shape[:3], keys), y.dtype)
+    identity = jnp.broadcast_to(_identity(added), (1, heads, keys, keys))
+    seen = None if mask is None and reset is None else tokens.sees_entry
+    queries, transition = local(nothing, log_decay, beta, identity, mask=seen)
+    return _connect(y, queries, transition, added, tokens, state, axis_name)
+
+
 class _Tokens(NamedTuple):
     """A piece's flags, each [B, T]."""
 
@@ -135,8 +182,8 @@ class _Tokens(NamedTuple):
 class _Stretch(NamedTuple):
     """What consecutive tokens do to the state before them."""
 
-    transition: Array  # P, [B, H, N, N].
-    added: Array  # Q, likewise.
+    transition: Array  # P, [B, H, K, K].
+    added: Array  # Q, [B, H, K, V].
     has_reset: Array  # [B]. Selecting, unlike a P of 0, also clears NaN.
     has_token: Array  # [B]. Padding leaves a state as it is, whatever that holds.
 
@@ -204,7 +251,7 @@ def _product(left: Array, right: Array, precision: lax.Precision) -> Array:
 
 
 def _identity(like: Array) -> Array:
-    return jnp.eye(like.shape[-1], dtype=like.dtype)[None, None]
+    return jnp.eye(like.shape[-2], dtype=like.dtype)[None, None]
 
 
 def _check_axis(op: str, axis_name: Hashable) -> None:
@@ -218,12 +265,18 @@ def _check_axis(op: str, axis_name: Hashable) -> None:
 
 
 def _check_state(
-    op: str, state: ArrayLike | None, y: Array, added: Array, axis_name: Hashable
+    op: str,
+    state: ArrayLike | None,
+    y: Array,
+    added: Array,
+    axis_name: Hashable,
+    axes: str = "H, N, N",
+    lead: str = "r",
 ) -> Array:
     """The initial state, with a copy for each row."""
     if state is None:
         return jnp.zeros_like(added)
-    state = checks.state(op, state, "H, N, N", added.shape, "r", y.dtype)
+    state = checks.state(op, state, axes, added.shape, lead, y.dtype)
     if varying_axes(jax.typeof(state)) & set(jax.tree.leaves(axis_name)):
         raise ValueError(
             f"{op}: state is that of the whole sequence, so it must be the same on all devices "

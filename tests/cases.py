@@ -17,7 +17,7 @@ class Op:
     """An op's signature, typical inputs and oracle.
 
     Axes are strings with a letter each: B batch, T time, H heads, N head size, C channels, P pool,
-    S streams, I and O a matrix's inputs and outputs.
+    V values, S streams, I and O a matrix's inputs and outputs.
     """
 
     name: str
@@ -38,6 +38,7 @@ class Op:
     # Sizes that the kernel refuses, and what it then says.
     too_large: tuple[dict[str, int], str] | None = ({"N": 256}, "up to 128; got 256")
     step: "Op | None" = None  # The decoding form of a recurrence.
+    options: dict = dataclasses.field(default_factory=dict)  # See `with_options`.
     # For the marks of selection.py.
     sampled: bool = False  # It shares most of its Python with an op that takes the whole suite.
     own_kernels: bool = True  # False for a variant of another op's kernels.
@@ -53,7 +54,7 @@ class Op:
         """The op with static options, such as `eps`, that its oracle takes too."""
         function, oracle = (functools.partial(f, **options) for f in (self.function, self.oracle))
         functools.update_wrapper(function, self.function)
-        return dataclasses.replace(self, function=function, oracle=oracle)
+        return dataclasses.replace(self, function=function, oracle=oracle, options=options)
 
     def make(self, dtype="float32", *, wide=False, without=(), seed=0, edit=None, **sizes):
         """NumPy arguments. `wide` keeps the coefficients float32; `edit` acts before rounding."""
@@ -107,6 +108,21 @@ def _draw_wkv4(rng, sizes):
         "log_decay": -np.exp(rng.normal(-2, 2, channels)),
         "u": rng.normal(size=channels),
         "state": state,
+    } | _draw_flags(rng, batch, time)
+
+
+def _draw_delta_rule(rng, sizes, by_channel):
+    """H counts the key heads. Each has R heads, with V values if that is given."""
+    batch, time, groups, size = shape = tuple(sizes[axis] for axis in "BTHN")
+    heads, values = (batch, time, groups * sizes["R"]), sizes.get("V", size)
+    k = rng.normal(size=shape)
+    return {
+        "q": rng.normal(size=shape),
+        "k": k / np.linalg.norm(k, axis=-1, keepdims=True) * rng.uniform(0.5, 1, (*shape[:3], 1)),
+        "v": rng.normal(size=(*heads, values)),
+        "log_decay": -np.exp(rng.normal(-3, 2, (*heads, size) if by_channel else heads)),
+        "beta": rng.uniform(0, 2, heads),
+        "state": rng.normal(size=(batch, heads[2], size, values)),
     } | _draw_flags(rng, batch, time)
 
 
@@ -271,6 +287,37 @@ wkv4, *_wkv4_steps = map(
 EARLIER_GENERATIONS = (wkv6, *_wkv6_steps, wkv5, *_wkv5_steps, wkv4, *_wkv4_steps)
 
 
+def _delta_rule_family(name, decay_axes, members, **options):
+    inputs = {"q": "BTHN", "k": "BTHN", "v": "BTHV", "log_decay": decay_axes, "beta": "BTH"}
+    draw = functools.partial(_draw_delta_rule, by_channel="N" in decay_axes)
+    family = _family(
+        "delta_rule", draw, oracles.delta_rule, inputs, "HNV", "jax_rwkv_delta_rule_step"
+    )
+
+    def adapted(op):
+        # With one channel, a normalised key has no gradient to speak of.
+        odd_sizes = [sizes for sizes in op.odd_sizes if sizes != {"N": 1}]
+        unlike = {"T": 33} if op.step else {}
+        return dataclasses.replace(
+            op.with_options(**options),
+            name=op.name.replace("delta_rule", name),
+            sizes=op.sizes | {"R": members} | ({"H": 1} if members > 1 else {}),
+            odd_sizes=(*odd_sizes, unlike | {"N": 96, "V": 192}, unlike | {"N": 40, "V": 7}),
+            random_sizes=op.random_sizes | {"H": (1, 2), "R": (1, 3), "V": (8, 256)},
+            coefficients=("log_decay", "beta"),
+            step=op.step and adapted(op.step),
+        )
+
+    sequence, _, pooled = map(adapted, family)
+    return sequence, sequence.step, pooled
+
+
+gated_deltanet, *_gated_deltanet_steps = _delta_rule_family("gdn", "BTH", 2, normalize=True)
+# It shares its Python with those, so it takes only the tests of recurrences and test_delta_rule.py.
+kda, *_ = _delta_rule_family("kda", "BTHN", 1, scale=0.7)
+DELTA_RULES = (gated_deltanet, *_gated_deltanet_steps)
+
+
 def _returning_a_tuple(name, function):
     def call(**arguments):
         outputs = function(**arguments)
@@ -386,7 +433,7 @@ MHC_PARTS = (
 )
 
 STATELESS = (mm8, rope, pre_op, post_op, rmsnorm)
-OPS = (wkv7, wkv7_step, wkv7_step_pooled, *EARLIER_GENERATIONS, *STATELESS)
+OPS = (wkv7, wkv7_step, wkv7_step_pooled, *EARLIER_GENERATIONS, *DELTA_RULES, *STATELESS)
 EVERY_FUNCTION = (*OPS, *MHC_PARTS)
-RECURRENCES = tuple(op for op in OPS if op.step is not None)
+RECURRENCES = (*(op for op in OPS if op.step is not None), kda)
 POOLED = tuple(op for op in OPS if "slots" in op.inputs)

@@ -112,10 +112,58 @@ def wkv4(log_decay, k, v, u, state=None, mask=None, reset=None):
     return (y, final), pull_back
 
 
+def delta_rule(
+    q, k, v, beta, log_decay=None, state=None, mask=None, reset=None, scale=None, normalize=False
+):
+    (batch, time, heads, _), (groups, size) = v.shape, k.shape[2:]
+    mask, reset = _flags(mask, reset, batch, time)
+    scale = size**-0.5 if scale is None else scale
+    group_of = np.arange(heads) * groups // max(heads, 1)
+    lengths = [np.sqrt((x**2).sum(-1, keepdims=True) + 1e-6) if normalize else 1 for x in (q, k)]
+    units = q / lengths[0], k / lengths[1]
+    query, key = scale * units[0][:, :, group_of], units[1][:, :, group_of]
+    w = np.zeros(beta.shape) if log_decay is None else log_decay
+    decay = np.exp(w if w.ndim == 4 else w[..., None])
+    final = np.zeros((batch, heads, size, v.shape[-1])) + (0 if state is None else state)
+    y, history = np.zeros(v.shape), []
+    for at in zip(*np.nonzero(mask), strict=True):
+        decayed = decay[at][..., None] * (np.zeros(final.shape[1:]) if reset[at] else final[at[0]])
+        error = v[at] - _read(decayed, key[at])
+        final[at[0]] = decayed + _outer(key[at], beta[at][:, None] * error)
+        y[at] = _read(final[at[0]], query[at])
+        history.append((at, decayed, error))
+
+    def pull_back(dy, dfinal):
+        (dq, dk, dw), dv, dbeta = np.zeros((3, *key.shape)), np.zeros(v.shape), np.zeros(beta.shape)
+        dstate = dfinal.copy()
+        for at, decayed, error in reversed(history):
+            written = beta[at][:, None] * error
+            dq[at] = scale * _read((decayed + _outer(key[at], written)).mT, dy[at])
+            dnew = dstate[at[0]] + _outer(query[at], dy[at])
+            dwritten = _read(dnew, key[at])
+            dbeta[at], dv[at] = (dwritten * error).sum(-1), beta[at][:, None] * dwritten
+            dk[at] = _read(dnew.mT, written) - _read(decayed.mT, dv[at])
+            ddecayed = dnew - _outer(key[at], dv[at])
+            dw[at] = (ddecayed * decayed).sum(-1)
+            dstate[at[0]] = 0 if reset[at] else decay[at][..., None] * ddecayed
+        gradients = {"v": dv, "beta": dbeta} | _state_gradient(state, dstate)
+        for name, by_head, unit, length in zip("qk", (dq, dk), units, lengths, strict=True):
+            d = np.zeros(unit.shape)
+            np.add.at(d, np.s_[:, :, group_of], by_head)
+            along = (d * unit).sum(-1, keepdims=True) if normalize else 0
+            gradients[name] = np.where(mask[..., None, None], (d - along * unit) / length, 0)
+        if log_decay is not None:
+            gradients["log_decay"] = dw if log_decay.ndim == 4 else dw.sum(-1)
+        return gradients
+
+    return (y, final), pull_back
+
+
 def step_of(sequence, shared=()):
     """The oracle of a step, with or without slots. The inputs `shared` have no batch axis."""
 
     def step(state=None, slots=None, reset=None, **inputs):
+        options = {name: inputs.pop(name) for name in ("scale", "normalize") if name in inputs}
         active = None if slots is None else (slots >= 0) & (slots < len(state))
 
         def gather(pool):
@@ -132,7 +180,7 @@ def step_of(sequence, shared=()):
         tokens = inputs | {"reset": reset, "mask": active}
         tokens = {name: x[:, None] for name, x in tokens.items() if x is not None}
         (y, final), pull_sequence = sequence(
-            **tokens, **parameters, state=state if slots is None else gather(state)
+            **tokens, **parameters, **options, state=state if slots is None else gather(state)
         )
 
         def pull_back(dy, dfinal):

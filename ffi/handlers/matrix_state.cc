@@ -65,7 +65,8 @@ template <int kVersion>
 struct SequenceOperands {
   explicit SequenceOperands(Call& call) : layout(call) {
     const int size = layout.head_size;
-    call.require(size == 64 || size == 128, "the head size must be 64 or 128; got ", size);
+    call.require(size == 32 || size == 64 || size == 128,
+                 "the head size must be 32, 64 or 128; got ", size);
     const int64_t blocks = call.narrow("batch times heads", layout.state_rows * layout.heads);
     if (!call.ok()) return;
     const int time = call.narrow("the sequence length", layout.tensor.elements / (blocks * size));
@@ -163,7 +164,8 @@ void one_token(Call& call) {
     *input = input->by_element();
   if (size % 4) layout.state = layout.state.by_element();
 
-  StepCall work{batch, heads, size, layout.dtype, layout.decay_dtype, layout.take_inputs(call)};
+  StepCall work{
+      batch, heads, size, size, layout.dtype, layout.decay_dtype, layout.take_inputs(call)};
   take_step_state(call, work, kPooled, batch, heads, layout.state_rows, layout.state,
                   layout.tensor);
   call.enqueue([&](cudaStream_t stream) { return Kernels<kVersion>::step(work, stream); });

@@ -11,6 +11,7 @@ struct Target {
 };
 
 std::vector<Target> matrix_state_targets();
+std::vector<Target> delta_rule_targets();
 std::vector<Target> wkv4_targets();
 std::vector<Target> mm8_targets();
 std::vector<Target> mhc_targets();
@@ -22,8 +23,8 @@ std::vector<Target> unstack_targets();
 inline std::vector<Target> all_targets() {
   std::vector<Target> all;
   for (const auto& family :
-       {matrix_state_targets(), wkv4_targets(), mm8_targets(), mhc_targets(), rope_targets(),
-        rwkv7_block_targets(), rwkv7_decode_targets(), unstack_targets()}) {
+       {matrix_state_targets(), delta_rule_targets(), wkv4_targets(), mm8_targets(), mhc_targets(),
+        rope_targets(), rwkv7_block_targets(), rwkv7_decode_targets(), unstack_targets()}) {
     all.insert(all.end(), family.begin(), family.end());
   }
   return all;

@@ -49,6 +49,7 @@ def cases() -> dict[str, Case]:
     r, k, v, key = draw(4, 2, 20, 2, 64)
     w, u, state = -np.exp(wide(*r.shape) - 2), wide(2, 64), wide(2, 2, 64, 64)
     a, b = ((key * scale).astype(r.dtype) for scale in (-1 / 8, 1 / 16))
+    beta = np.exp(w[..., 1])
     flat_k, flat_v = k[:, :, 0], v[:, :, 0]
     streams, h, matrix = draw(8, 4, 64), wide(8, 4), wide(8, 4, 4)
     weights = jax_rwkv.QuantizedMatrix(
@@ -65,12 +66,14 @@ def cases() -> dict[str, Case]:
         "wkv6": Case(jax_rwkv.wkv6, (r, w, k, v, u, state)),
         "wkv5": Case(jax_rwkv.wkv5, (r, w0[0], k, v, u, state)),
         "wkv4": Case(jax_rwkv.wkv4, (w0[0, 0], flat_k, flat_v, u[0])),
+        "delta_rule": Case(jax_rwkv.delta_rule, (r, a, v, w[..., 0], beta, state)),
         "wkv7_step": step(jax_rwkv.wkv7_step, r0, w0, k0, v0, a0, b0, state),
         "wkv6_step": step(jax_rwkv.wkv6_step, r0, w0, k0, v0, u, state),
         "wkv5_step": step(jax_rwkv.wkv5_step, r0, w0[0], k0, v0, u, state),
         "wkv4_step": step(
             jax_rwkv.wkv4_step, w0[0, 0], k0[0], v0[0], u[0], 1 + wide(2, 3, 64) ** 2
         ),
+        "delta_rule_step": step(jax_rwkv.delta_rule_step, r0, a0, v0, w0, beta[:, 0], state),
         "mm8": Case(functools.partial(jax_rwkv.mm8, q=weights), (flat_k,)),
         "rope": Case(jax_rwkv.rope, (r,)),
         "mhc.pre_op": Case(mhc.pre_op, (streams, h, -h, matrix)),

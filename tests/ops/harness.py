@@ -1,5 +1,7 @@
 """Runs an op with its gradients, and holds the results against the oracle's."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -46,8 +48,14 @@ def compile_for(function, *arguments, targets=(), donate=()):
     if "@CustomSPMDPartitioning" in text:  # Such a call gets its handler during compilation.
         text += compiled.as_text()
     for target in targets:
-        assert f"@{target}(" in text or f'target="{target}"' in text, f"{target} is not used"
+        names = "|".join({target, in_float32(target)})
+        assert re.search(rf'@({names})\(|target="({names})"', text), f"{target} is not used"
     return compiled
+
+
+def in_float32(target):
+    """The handler that runs in its place: for the delta rule's sequences, that of WKV-7."""
+    return re.sub("delta_rule(?=_forward|_backward)", "wkv7", target)
 
 
 def targets_of(op, implementation):
@@ -93,8 +101,9 @@ def assert_close(actual, expected, bound, name):
     empty = expected < -1e37  # WKV-4's empty exponent, which would drown every other entry.
     np.testing.assert_allclose(actual[empty], expected[empty], 1e-7, err_msg=name)
     actual, expected = (x[~np.isnan(expected) & ~empty] for x in (actual, expected))
-    # Inputs are of order 1, which is the scale to use for a result that is exactly 0.
-    error = np.linalg.norm(actual - expected) / (np.linalg.norm(expected) or 1)
+    # Inputs are of order 1, which is the scale to use for a result that is 0 in float32.
+    size = np.linalg.norm(expected)
+    error = np.linalg.norm(actual - expected) / (size if size > 1e-38 else 1)
     assert error <= bound, f"{name}: error {error:.2e} is over {bound:.0e}"
 
 
@@ -132,6 +141,14 @@ def run(op, implementation, arguments, cotangents=None):
     if key not in _compiled:
         _compiled[key] = compile_for(function, *inputs, targets=targets)
     return jax.device_get(_compiled[key](*inputs))
+
+
+def few_sums(op):
+    """Under a weak decay, or over a few tokens, this gradient is one long sum for each head.
+
+    Its norm over a few heads can be near 0 by chance. test_delta_rule.py checks it over many.
+    """
+    return ["log_decay"] if op.inputs.get("log_decay") == "BTH" else []
 
 
 def check(op, implementation, arguments, ill_conditioned=()):

@@ -19,6 +19,10 @@ from .harness import bind, with_gradients
 MISSING = "installed without its CUDA kernels"
 
 
+def targets(op):
+    return map(harness.in_float32, op.targets)
+
+
 def lower(op, implementation, *platforms, **sizes):
     """The text of the op and its gradient, as exported for these platforms."""
     arguments = op.make(**{"T": 2} | sizes)
@@ -26,12 +30,12 @@ def lower(op, implementation, *platforms, **sizes):
     return jax.export.export(
         jax.jit(with_gradients(bind(op, implementation))),
         platforms=platforms,
-        disabled_checks=[jax.export.DisabledSafetyCheck.custom_call(name) for name in op.targets],
+        disabled_checks=[jax.export.DisabledSafetyCheck.custom_call(name) for name in targets(op)],
     )(arguments, cotangents).mlir_module()
 
 
 def uses_kernel(op, text):
-    used = [f"custom_call @{target}(" in text for target in op.targets]
+    used = [f"custom_call @{target}(" in text for target in targets(op)]
     assert all(used) or not any(used)
     return all(used)
 
@@ -53,7 +57,7 @@ def test_one_export_serves_cuda_tpu_and_cpu(any_op, install):
     exported = jax.export.export(
         jax.jit(with_gradients(bind(op, None))),
         platforms=("cuda", "tpu", "cpu"),
-        disabled_checks=[jax.export.DisabledSafetyCheck.custom_call(name) for name in op.targets],
+        disabled_checks=[jax.export.DisabledSafetyCheck.custom_call(name) for name in targets(op)],
     )(arguments, cotangents)
     # By default, stream_aggregate is left to XLA.
     assert uses_kernel(op, exported.mlir_module()) == (op.name != "stream_aggregate")

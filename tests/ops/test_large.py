@@ -4,6 +4,7 @@ The inputs repeat a small pattern, laid out on the device, so that the oracle ne
 pattern. Each test also has a small size, which checks the test itself where there is no GPU.
 """
 
+import cases
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -120,7 +121,10 @@ def test_cuda_offsets_pass_32_bits(recurrence, shape):
     tokens = [name for name in names if name not in recurrence.parameters]
 
     def arguments_from(x, w):
-        arguments = {name: w if name == "log_decay" else x for name in names}
+        arguments = {name: {"log_decay": w, "beta": -w}.get(name, x) for name in names}
+        if "q" in names:  # Along k, a normalised q has next to no gradient.
+            arguments["q"] = x[..., ::-1]
+        arguments |= {n: arguments[n][..., 0] for n in names if recurrence.inputs[n] == "BTH"}
         return arguments | {name: arguments[name][-1, 0] for name in recurrence.parameters}
 
     def repeated(numpy, p, count):
@@ -142,6 +146,6 @@ def test_cuda_offsets_pass_32_bits(recurrence, shape):
 
 @pytest.mark.gpu
 def test_cuda_inference_copies_no_operand(recurrence):
-    arguments = recurrence.make("bfloat16", T=500, H=8, C=512)
+    arguments = recurrence.make("bfloat16", wide=recurrence is cases.kda, T=500, H=8, C=512)
     compiled = harness.compile_for(bind(recurrence, "cuda"), arguments)
     assert compiled.memory_analysis().temp_size_in_bytes < arguments["k"].nbytes / 2

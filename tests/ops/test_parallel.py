@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
-from selection import binding_on_cuda
+from selection import binding_on_cuda, on_cuda, sample
 
 from jax_rwkv import parallel
 
@@ -19,7 +19,16 @@ from .harness import implementations
 PIECE = 17
 SIZES = {"B": 4, "T": 4 * PIECE, "H": 2, "N": 16}
 COLLECTIVE = r"= (.*?) (all-gather|all-to-all|collective-permute|all-reduce|reduce-scatter)\S*\("
-pytestmark = pytest.mark.parametrize("op", [cases.wkv7, cases.wkv6], ids=["seven", "six"])
+OPS = {"seven": cases.wkv7, "six": cases.wkv6, "delta": cases.gated_deltanet}
+pytestmark = [pytest.mark.parametrize("op", OPS.values(), ids=OPS), sample(op=cases.wkv6), on_cuda]
+
+
+def in_parallel(op):
+    return functools.partial(getattr(parallel, op.function.__name__), **op.options)
+
+
+def tokens_of(op):
+    return [name for name, axes in op.inputs.items() if axes.startswith("BTH")]
 
 
 def make_mesh(implementation, pieces=4, heads=2, kind=AxisType.Auto):
@@ -37,7 +46,7 @@ def spec_of(axes, mesh_axes=("time", "heads")):
 
 def in_pieces(op, implementation, mesh, names, manual=("time", "heads"), **options):
     return jax.shard_map(
-        lambda x: getattr(parallel, op.name)(**x, implementation=implementation),
+        lambda x: in_parallel(op)(**x, implementation=implementation),
         mesh=mesh,
         in_specs=({name: spec_of(op.inputs[name], manual) for name in names},),
         out_specs=tuple(spec_of(axes, manual) for axes in op.outputs.values()),
@@ -61,7 +70,7 @@ def run(op, implementation, arguments, cotangents, mesh=None, **options):
     with jax.set_mesh(mesh):
         if key not in _compiled:
             function = in_pieces(op, implementation, mesh, arguments, **options)
-            targets = harness.targets_of(op, implementation) if arguments["r"].size else ()
+            targets = harness.targets_of(op, implementation) if arguments["k"].size else ()
             _compiled[key] = harness.compile_for(
                 harness.with_gradients(function), *placed, targets=targets
             )
@@ -87,7 +96,7 @@ def edges(arguments):
     reset[:3] = False
     mask[1, PIECE : 2 * PIECE], reset[1, PIECE + 3] = False, True  # A piece of nothing but padding.
     mask[2], reset[2, [PIECE, 3 * PIECE - 1]] = True, True  # A piece's first and last token.
-    for name in ("r", "log_decay", "k", "v", "a", "b"):
+    for name in ("r", "q", "log_decay", "k", "v", "a", "b", "beta"):
         if name in arguments:
             arguments[name][~mask] = np.nan
 
@@ -98,7 +107,7 @@ def edges(arguments):
 def test_state_mask_and_reset(op, implementation, dtype):
     arguments = op.make(dtype, edit=edges, **SIZES)
     ((y, _), gradients), _ = check(op, implementation, arguments)
-    for x in (y, gradients["r"], gradients["log_decay"], gradients["v"]):
+    for x in (y, *map(gradients.get, tokens_of(op))):
         np.testing.assert_array_equal(harness.widen(x)[~arguments["mask"]], 0)
 
 
@@ -109,9 +118,8 @@ def test_a_state_of_nan_is_cleared_or_left_alone(op, implementation):
     arguments["mask"][0] = False
     arguments["mask"][1, : 2 * PIECE + 2] = np.arange(2 * PIECE + 2) > 2 * PIECE
     arguments["reset"][1, 2 * PIECE + 1] = True
-    for name in ("r", "log_decay", "k", "v", "a", "b"):
-        if name in arguments:
-            arguments[name][1, 2 * PIECE + 1] = -0.1
+    for name in tokens_of(op):
+        arguments[name][1, 2 * PIECE + 1] = -0.1
     check(op, implementation, arguments)
 
 
@@ -129,15 +137,15 @@ def test_nan_stays_in_a_document_that_spans_devices(op, implementation):
     harness.assert_outputs(
         op, "float32", (actual_y[:, others], actual_final), (y[:, others], final)
     )
-    for name in ("r", "log_decay", "k", "v"):
+    for name in tokens_of(op):
         harness.assert_close(actual[name][:, others], gradients[name][:, others], 2e-4, name)
 
 
 @implementations("cuda", "xla")
 def test_strong_decay_at_the_edges_of_pieces(op, implementation):
     arguments = op.make(edit=weak_decay, **SIZES)
-    arguments["log_decay"][:, [0, PIECE - 1, 2 * PIECE], :, ::2] = -np.inf
-    arguments["log_decay"][:, 3 * PIECE, :, 1::4] = -100
+    arguments["log_decay"][:, [0, PIECE - 1, 2 * PIECE], ..., ::2] = -np.inf
+    arguments["log_decay"][:, 3 * PIECE, ..., 1::4] = -100
     check(op, implementation, arguments)
 
 
@@ -156,6 +164,8 @@ def test_one_key_repeated(op, implementation):
     def edit(arguments):
         arguments["log_decay"][:] = -0.01
         arguments["k"][:] = arguments["k"][:, :1]
+        if "beta" in arguments:
+            arguments["beta"][:] = 0.97
         if "a" in arguments:
             arguments["a"][:] = arguments["a"][:, :1]
             arguments["b"] = -0.97 * arguments["a"]
@@ -163,7 +173,13 @@ def test_one_key_repeated(op, implementation):
     arguments = op.make(
         "bfloat16", wide=True, without=["mask", "reset"], edit=edit, B=1, T=512, H=1
     )
-    check(op, implementation, arguments, ("a", "b"), mesh=make_mesh(implementation, 8, 1))
+    check(
+        op,
+        implementation,
+        arguments,
+        ["a", "b", "beta", *harness.few_sums(op)],
+        mesh=make_mesh(implementation, 8, 1),
+    )
 
 
 @implementations("cuda")
@@ -181,6 +197,7 @@ def test_heads_may_stay_explicit(op, implementation):
 
 
 @implementations("xla")
+@sample(op=cases.gated_deltanet)
 def test_no_tokens(op, implementation):
     check(op, implementation, op.make(**SIZES | {"T": 0}))
 
@@ -192,7 +209,7 @@ def test_only_states_travel_and_no_kernel_waits_for_one(op, implementation):
         pytest.skip("needs 8 devices")
 
     def traffic(time):
-        arguments = op.make(without=op.optional, edit=weak_decay, B=1, T=time, H=1, N=8)
+        arguments = op.make(without=op.optional, edit=weak_decay, B=1, T=time, H=1, R=1, N=8)
         _, compiled = check(op, implementation, arguments, mesh=mesh)
         return sorted(re.findall(COLLECTIVE, compiled.as_text())), arguments
 
@@ -212,15 +229,17 @@ def test_only_states_travel_and_no_kernel_waits_for_one(op, implementation):
 
 @implementations("xla")
 def test_bad_calls(op, implementation):
-    function, arguments = getattr(parallel, op.name), op.make(**SIZES)
-    with pytest.raises(ValueError, match=rf"parallel.{op.name}: .* 'time'.*inside jax.shard_map"):
+    function, arguments = in_parallel(op), op.make(**SIZES)
+    with pytest.raises(
+        ValueError, match=rf"parallel.{op.function.__name__}: .* 'time'.*inside jax.shard_map"
+    ):
         function(**arguments)
 
     def trace(state):
         with_state = arguments | {"state": state}
         return jax.eval_shape(in_pieces(op, None, make_mesh(implementation), arguments), with_state)
 
-    with pytest.raises(ValueError, match=r"state must be \[B, H, N, N\] = \(4, 1, 16, 16\)"):
+    with pytest.raises(ValueError, match=r"state must be \[B, H, ., .\] = \(4, ., 16, 16\)"):
         trace(arguments["state"][:2])
 
     def with_a_state_for_each(states):

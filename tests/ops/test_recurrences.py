@@ -1,7 +1,6 @@
 """Inputs that have broken other implementations of these recurrences."""
 
 import dataclasses
-import inspect
 
 import cases
 import jax
@@ -10,10 +9,7 @@ import numpy as np
 import pytest
 from selection import on_cuda, on_own_handlers, on_own_kernels, sample, unsampled_ops_only
 
-from jax_rwkv.ops.recurrence.chunk_scan import ACCELERATOR_SCHEDULE
-from jax_rwkv.ops.wkv4 import xla as wkv4_xla
-from jax_rwkv.ops.wkv6 import xla as wkv6_xla
-from jax_rwkv.ops.wkv7 import xla as wkv7_xla
+from jax_rwkv.ops.recurrence import chunk_scan
 
 from . import harness
 from .harness import check, implementations
@@ -24,11 +20,13 @@ on_shared_compilations = sample(op=lambda op: op.own_kernels, dtype="float32")
 FLAGS = ("mask", "reset")
 
 
-def _wkv7_on_accelerators(r, log_decay, k, v, a, b, state, implementation):
-    return wkv7_xla.by_chunks(r, log_decay, k, v, a, b, state, None, None, ACCELERATOR_SCHEDULE)
-
-
-ON_ACCELERATORS = dataclasses.replace(cases.wkv7, function=_wkv7_on_accelerators)
+@pytest.fixture
+def as_on_accelerators(monkeypatch):
+    """Gives a CPU their schedule. On a GPU, float32 must not quietly become TF32."""
+    monkeypatch.setattr(chunk_scan, "CPU_SCHEDULE", chunk_scan.ACCELERATOR_SCHEDULE)
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
 
 
 def only(*ops):
@@ -63,7 +61,8 @@ def test_strong_decay_at_the_edges_of_chunks(recurrence, implementation, dtype, 
             arguments["log_decay"][..., ::3] = strong
             return
         arguments["log_decay"][:, [0, 15, 16, 64]] = strong
-        arguments["log_decay"][:, [37, 100], :, ::3] = strong  # And in some channels, mid-chunk.
+        for time in (37, 100):  # And in some channels, mid-chunk.
+            arguments["log_decay"][:, time, ..., ::3] = strong
 
     check(recurrence, implementation, recurrence.make(dtype, edit=edit, without=FLAGS))
 
@@ -86,14 +85,23 @@ def test_wide_range_of_decay(recurrence, implementation, dtype):
     check(recurrence, implementation, arguments)
 
 
-@matrix_states
+@pytest.mark.sanitize
+@implementations("cuda")
+@pytest.mark.parametrize(("dtype", "size"), [("float16", 32), ("bfloat16", 64), ("bfloat16", 128)])
+def test_wkv7_with_steep_and_mild_chunks(implementation, dtype, size):
+    arguments = cases.wkv7.make(dtype, wide=size == 128, B=1, T=83, N=size)
+    arguments["log_decay"][:, 20:64] *= 30
+    check(cases.wkv7, implementation, arguments)
+
+
+@only(cases.wkv7, cases.wkv6, cases.wkv5, cases.gated_deltanet, cases.kda)
 @both_dtypes
 @on_cuda(dtype="bfloat16")
 def test_weak_decay_is_not_rounded_away(recurrence, implementation, dtype):
     arguments = recurrence.make(dtype, wide=True, without=FLAGS, B=1, T=4096, H=1)
     arguments["log_decay"][:] = -1e-4
     for name in tokens_of(recurrence):  # Nothing but the decay acts on the first keys.
-        if name not in ("r", "v", "log_decay"):
+        if name not in ("r", "q", "v", "log_decay", "beta"):
             arguments[name][..., :8] = 0
     (_, state), _ = check(recurrence, implementation, arguments)
     decayed = harness.widen(arguments["state"])[:, :, :8] * np.exp(-1e-4 * 4096)
@@ -183,7 +191,8 @@ def test_padding_is_inert_whatever_it_holds(recurrence, implementation, dtype, s
         arguments[name][~mask] = np.nan
         arguments[name][~mask, ..., ::2] = np.inf
     with np.errstate(invalid="ignore"):
-        (y, state), gradients = check(recurrence, implementation, arguments)
+        loose = harness.few_sums(recurrence)
+        (y, state), gradients = check(recurrence, implementation, arguments, loose)
     np.testing.assert_array_equal(state[0], arguments["state"][0])
     for x in [y, *(gradients[name] for name in tokens_of(recurrence))]:
         np.testing.assert_array_equal(harness.widen(x)[~mask], 0)
@@ -230,7 +239,7 @@ def test_nan_stays_in_its_document(recurrence, implementation, dtype):
     spoiled = 40 if implementation == "cuda" else 68
     for row, name in enumerate(["k", "v", "log_decay"]):
         # The earlier generations read the state before they decay it.
-        early = name == "log_decay" and recurrence is not cases.wkv7
+        early = name == "log_decay" and recurrence in cases.EARLIER_GENERATIONS
         arguments["k" if name in recurrence.parameters else name][row, spoiled - early] = np.nan
     (y, state), actual = harness.run(recurrence, implementation, arguments, cotangents)
     assert np.isnan(harness.widen(y)[:, spoiled:70]).all()
@@ -240,25 +249,21 @@ def test_nan_stays_in_its_document(recurrence, implementation, dtype):
 
 
 @both_dtypes
-@unsampled_ops_only
+@sample(op=(cases.gated_deltanet, cases.kda), dtype="bfloat16")
+@pytest.mark.usefixtures("as_on_accelerators")
 def test_xla_as_scheduled_for_accelerators(recurrence, dtype):
-    """On a GPU this runs there, where float32 must not quietly become TF32."""
-    by_chunks = {cases.wkv7: wkv7_xla.by_chunks, cases.wkv4: wkv4_xla.sequence}.get(
-        recurrence, wkv6_xla.by_chunks
-    )
-    order = [n for n in inspect.signature(recurrence.function).parameters if n in recurrence.inputs]
-
-    def function(arguments):
-        arguments = arguments | {"reset": arguments["reset"] & arguments["mask"]}
-        for name in recurrence.parameters:
-            arguments[name] = arguments[name][None].astype(jnp.float32)
-        return by_chunks(*map(arguments.get, order), ACCELERATOR_SCHEDULE)
-
-    harness.check_function(recurrence, "xla", function, recurrence.make(dtype, B=1, T=700))
+    arguments = recurrence.make(dtype, B=1, T=700 if not recurrence.sampled else 100)
+    harness.check_function(recurrence, "xla", harness.bind(recurrence, "xla"), arguments)
 
 
-@pytest.mark.parametrize("case", ["strong decay", "wide range of decay", "repeated key"])
-def test_hard_cases_as_scheduled_for_accelerators(case):
+@pytest.mark.usefixtures("as_on_accelerators")
+def test_hard_cases_as_scheduled_for_accelerators():
+    op = dataclasses.replace(cases.wkv7)  # So that it is compiled anew.
+    for case in ["strong decay", "wide range of decay", "repeated key"]:
+        check(op, "xla", hard_case(case), ["a", "b"] if case == "repeated key" else [])
+
+
+def hard_case(case):
     arguments = cases.wkv7.make("bfloat16", without=FLAGS, B=1)
     decay = arguments["log_decay"]
     if case == "repeated key":
@@ -269,7 +274,7 @@ def test_hard_cases_as_scheduled_for_accelerators(case):
     else:
         decay[:] = -np.exp(np.random.default_rng(2).uniform(-8, 3, decay.shape))
         decay[:, [0, 31, 32, 77]] = -np.inf
-    check(ON_ACCELERATORS, "xla", arguments, ["a", "b"] if case == "repeated key" else [])
+    return arguments
 
 
 @only(cases.wkv7, cases.wkv6)
@@ -303,15 +308,18 @@ def test_xla_takes_a_symbolic_length():
         )
 
 
+@sample(op=lambda op: op.own_kernels)
 def test_xla_saves_one_state_per_chunk(recurrence):
-    def saved_beyond_inputs(time):
+    """The trace holds what either schedule saves, and lowering keeps one's."""
+
+    def saved(time):
         arguments = recurrence.make(without=FLAGS, B=1, T=time, H=1)
         function = harness.bind(recurrence, "xla")
         saved = jax.eval_shape(lambda arguments: jax.vjp(function, arguments)[1], arguments)
         inputs = sum(x.size for x in arguments.values())
         if "log_decay" in recurrence.parameters:  # WKV-5 repeats it, and WKV-4 flags each token.
             inputs += arguments["k"].size if recurrence is cases.wkv5 else time
-        return sum(x.size for x in jax.tree.leaves(saved)) - inputs
+        return sum(x.size for x in jax.tree.leaves(saved)) - 2 * inputs
 
     state = recurrence.make(B=1, H=1)["state"]
-    assert saved_beyond_inputs(2048) - saved_beyond_inputs(1024) <= 1024 // 16 * state.size
+    assert saved(2048) - saved(1024) <= (1024 // 16 + 1024 // 256) * state.size

@@ -1,13 +1,14 @@
 """The kernels choose their schedule from the shape and the card. Every choice must be right."""
 
+import cases
 import jax
 import numpy as np
 import pytest
-from selection import unsampled_ops_only
+from selection import sample
 
 from . import harness
 
-pytestmark = [harness.implementations("cuda"), unsampled_ops_only]
+pytestmark = [harness.implementations("cuda"), sample(op=(cases.gated_deltanet, cases.kda))]
 
 
 def weaken_decay(arguments):
@@ -27,19 +28,23 @@ def test_cards_with_less_shared_memory(
     if jax.default_backend() != "cpu":
         pytest.skip("only the emulator can pose as another card")
     monkeypatch.setenv("EMULATOR_SHARED_KIB", str(shared_kib))
-    arguments = recurrence.make(dtype, wide=True, B=1, T=200, H=1, N=size)
+    arguments = recurrence.make(
+        dtype, wide=True, B=1, T=200 if not recurrence.sampled else 70, H=1, R=1, N=size
+    )
     harness.check(recurrence, implementation, arguments)
 
 
 @pytest.mark.sanitize
 def test_time_is_split_between_few_heads(recurrence, implementation):
     arguments = recurrence.make("bfloat16", edit=weaken_decay, B=2, T=1281, H=1)
-    harness.check(recurrence, implementation, arguments)
+    harness.check(recurrence, implementation, arguments, harness.few_sums(recurrence))
 
 
-def test_time_is_split_for_large_heads(recurrence, implementation):
-    arguments = recurrence.make("bfloat16", wide=True, edit=weaken_decay, B=1, T=2250, H=1, N=128)
-    harness.check(recurrence, implementation, arguments)
+@pytest.mark.parametrize(("size", "time"), [(32, 800), (128, 2250)])
+def test_time_is_split_for_other_head_sizes(recurrence, implementation, size, time):
+    sizes = {"B": 1, "T": time, "H": 1, "R": 1, "N": size}
+    arguments = recurrence.make("bfloat16", wide=True, edit=weaken_decay, **sizes)
+    harness.check(recurrence, implementation, arguments, harness.few_sums(recurrence))
 
 
 def test_segments_carry_neither_nan_past_a_reset_nor_change_past_padding(
@@ -48,5 +53,14 @@ def test_segments_carry_neither_nan_past_a_reset_nor_change_past_padding(
     arguments = recurrence.make("bfloat16", edit=weaken_decay, B=2, T=1281, H=1)
     arguments["mask"][0], arguments["mask"][1, :500] = False, False
     arguments["state"][1] = np.nan
-    (_, state), _ = harness.check(recurrence, implementation, arguments)
+    (_, state), _ = harness.check(
+        recurrence, implementation, arguments, harness.few_sums(recurrence)
+    )
     np.testing.assert_array_equal(state[0], arguments["state"][0])
+
+
+@pytest.mark.parametrize("op", [cases.gated_deltanet, cases.kda], ids=lambda op: op.name)
+def test_a_segment_may_forget_its_entry_in_some_rows(op, implementation):
+    arguments = op.make("bfloat16", wide=True, edit=weaken_decay, B=2, T=1281, H=1, R=1)
+    arguments["log_decay"][0] = -1
+    harness.check(op, implementation, arguments, harness.few_sums(op))

@@ -1,28 +1,26 @@
 """What a TPU would be given. The programs are lowered, never compiled or run."""
 
+import math
 import re
-import types
 
 import jax
 import numpy as np
 import pytest
 from flax import nnx
-from jax.extend.core import subjaxprs
+from selection import sample
 
 from jax_rwkv import training
 from jax_rwkv._binding import extension
 from jax_rwkv.models import RWKV, Config
-from jax_rwkv.ops.recurrence import chunk_scan
 
 from . import harness
 from .harness import bind, with_gradients
 
 
 @pytest.fixture(autouse=True, scope="module")
-def _as_on_a_tpu_host():
+def _with_kernels():
     """With the kernels installed, so that it is the lowering that has to turn them down."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(chunk_scan, "default_device", lambda: types.SimpleNamespace(platform="tpu"))
         if extension.emulator is not None:
             patch.setattr(extension.emulator, "is_default", True)
         jax.clear_caches()
@@ -48,32 +46,24 @@ def test_the_tpu_program_is_made_of_precise_matrix_products(any_op):
     text = lower(jax.jit(with_gradients(bind(any_op, None))), arguments, cotangents)
     products = assert_plain_and_precise(text)
     # The other ops have no matrix to multiply by, or one at most 8 wide.
-    assert products or not re.match("wkv[765]|mm8", any_op.name)
+    assert products or not re.match("wkv[765]|gdn|kda|mm8", any_op.name)
     assert "slots" in arguments or not re.search(r"stablehlo\.(gather|scatter)", text)
 
 
-def serial_steps(jaxpr):
-    """The most iterations that one nest of loops takes."""
-    assert all(equation.primitive.name != "while" for equation in jaxpr.eqns)
-    nests = (
-        equation.params.get("length", 1) * serial_steps(inner)
-        for equation in jaxpr.eqns
-        for inner in subjaxprs(jaxpr.replace(eqns=[equation]))
-    )
-    return max(nests, default=1)
-
-
-def test_no_loop_in_training_goes_token_by_token(recurrence):
-    # With smaller heads, the trace also holds a loop over tokens that only a CPU takes.
-    arguments = recurrence.make("bfloat16", B=1, T=1024, H=1, N=64)
-
-    def steps(implementation):
-        function = bind(recurrence, implementation)
-        cotangents = jax.eval_shape(function, arguments)
-        return serial_steps(jax.make_jaxpr(with_gradients(function))(arguments, cotangents).jaxpr)
-
-    assert steps("reference") == 1024
-    assert steps("xla") <= 1024 // 32
+@pytest.mark.parametrize("implementation", [None, "xla"])
+@sample(op=lambda op: op.own_kernels, implementation=None)
+def test_the_schedule_is_that_of_the_platform_lowered_for(recurrence, implementation):
+    arguments = recurrence.make("bfloat16", without=recurrence.optional, B=1, T=1280, H=1, N=64)
+    function = bind(recurrence, implementation)
+    inputs = arguments, jax.eval_shape(function, arguments)
+    text = lower(jax.jit(with_gradients(function)), *inputs)
+    conditions = re.findall(r"cond \{\s+\S+ = stablehlo.constant dense<(\d+)>", text)
+    assert set(conditions) == {str(1280 // 256)}
+    values = arguments["v"].size
+    for sizes in re.findall(
+        r"stablehlo.convert .* -> tensor<([\dx]+)xf32>", text
+    ):  # No input is widened whole.
+        assert math.prod(map(int, sizes.split("x"))) != values
 
 
 @pytest.mark.parametrize("version", [4, 5, 6, 7])

@@ -210,7 +210,8 @@ def test_checkpoint_saves_no_cuda_residual_in_its_first_pass(recurrence):
     cotangents, _ = harness.expect(recurrence, arguments)
     function = with_gradients(jax.checkpoint(bind(recurrence, "cuda")))
     text = jax.jit(function).lower(arguments, cotangents).as_text()
-    calls = [line for line in text.splitlines() if f"@{recurrence.targets[0]}(" in line]
+    target = harness.in_float32(recurrence.targets[0])
+    calls = [line for line in text.splitlines() if f"@{target}(" in line]
     assert len(calls) == 2
     empty_results = sorted(call.rsplit("->", 1)[1].count("x0x") for call in calls)
     assert empty_results[1] == empty_results[0] + 1

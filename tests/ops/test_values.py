@@ -128,6 +128,7 @@ def test_every_run_gives_the_same_bits(op, implementation, dtype):
     ("dtype", "size", "plain"),
     [
         ("bfloat16", 64, False),
+        ("bfloat16", 32, False),
         ("float16", 128, False),
         ("float32", 64, True),
         ("float32", 128, False),
@@ -135,7 +136,7 @@ def test_every_run_gives_the_same_bits(op, implementation, dtype):
 )
 @on_own_handlers(dtype="bfloat16")
 @on_own_handlers(dtype="float32", size=128)
-@sample(op=cases.wkv6, dtype="float16")
+@sample(op=(cases.wkv6, cases.gated_deltanet), dtype="float16")
 def test_small_launches(op, implementation, dtype, size, plain):
     sizes = {"B": 4, "H": 2, "N": size, "C": size + 3} | (
         {"B": 2, "T": 83} if "T" in op.sizes else {}

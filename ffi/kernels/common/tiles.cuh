@@ -10,10 +10,12 @@ template <class Element, int N>
 struct Tile {
   static constexpr int kPieceElements = 16 / sizeof(Element);
   static constexpr int kRowPieces = N / kPieceElements;
-  static_assert(kRowPieces % 8 == 0);
+  static_assert(kRowPieces == 4 || kRowPieces % 8 == 0);
 
   // The XOR spreads a column of pieces over all banks.
-  __device__ uint4& piece(int row, int index) { return pieces[row][index ^ (row % 8)]; }
+  __device__ uint4& piece(int row, int index) {
+    return pieces[row][index ^ (kRowPieces == 4 ? row % 8 / 2 : row % 8)];
+  }
   __device__ Element& at(int row, int column) {
     return reinterpret_cast<Element*>(
         &piece(row, column / kPieceElements))[column % kPieceElements];

@@ -1,8 +1,8 @@
 // The chunked backward pass, for 16-bit inputs.
 //
-// Work: a block per (row, head, segment) walks the spans from last to first. Each warp prepares one
-//       chunk, and rebuilds 16 keys of every chunk's entry state from the span's record. Then, for
-//       each chunk in reverse, a warp has two jobs:
+// Work: a block per (row, head, segment) walks the spans from last to first. It prepares the span's
+//       chunks, and each warp rebuilds 16 keys of their entry states from the span's record. Then,
+//       for each chunk in reverse, a warp has two jobs:
 //         for 16 values, it takes the state's gradient G back through the chunk, giving dV;
 //         for 16 keys, it finds the other gradients, which are sums over all values.
 //       G crosses from the one to the other through shared memory.
@@ -11,10 +11,13 @@
 // A `Rule` has these, and wkv6/backward.cu is the shorter example:
 //   Sweep               the rule of the forward pass
 //   Slot                a chunk, with `v`, `dy` and `prepared`. Inputs give way to their gradients.
-//   Extra, Terms        more shared memory, and a warp's sums over values
-//   fetch, prefetch, prepare, drain
+//   Crossing, Extra     more shared memory
+//   Terms               a warp's sums over values
+//   fetch, prefetch, drain
+//   prepare             all warps make a span's slots ready
 //   write               adds a chunk's writes to the warp's keys of a state
 //   advance             takes G back and returns dV^T
+//   advanced            follows that in all warps, and one group of copies before finish_keys
 //   add_exit_terms      adds what G gives in one slice of values
 //   sum_over_values     adds the rest, calling add_exit_terms for the slices now in the crossing
 //   finish_keys         turns the sums into gradients
@@ -29,7 +32,7 @@ template <class Rule>
 struct BackwardShared {
   static constexpr int N = Rule::Sweep::kHeadSize;
   typename Rule::Slot slots[kSpanChunks<N>];
-  Crossing<N> g;
+  typename Rule::Crossing g;
   typename Rule::Extra extra;
 };
 
@@ -63,6 +66,7 @@ template <class Rule>
 __global__ void __launch_bounds__(2 * Rule::Sweep::kHeadSize, 1)
     backward_kernel(const BackwardCall call) {
   constexpr int N = Rule::Sweep::kHeadSize, kChunks = kSpanChunks<N>;
+  constexpr int kFirstHeld = Rule::Crossing::kFirstHeld;
   auto& shared = *static_cast<BackwardShared<Rule>*>(ptx::dynamic_shared_memory());
   const HeadSequence<N> sequence(call.sequences);
   const Segment<N> segment(sequence, blockIdx.y, gridDim.y);
@@ -76,7 +80,6 @@ __global__ void __launch_bounds__(2 * Rule::Sweep::kHeadSize, 1)
   FlagWindow<kForward> flags(sequence, last_span * kChunks);
   const auto fetch = [&](int span, int c) {
     rule.fetch(shared.slots[c], sequence.mover(span * kChunks + c, flags[c]), records[span], c);
-    ptx::commit_copies();
   };
 #pragma unroll 1
   for (int c = 0; c < kChunks; ++c) fetch(last_span, c);
@@ -84,7 +87,7 @@ __global__ void __launch_bounds__(2 * Rule::Sweep::kHeadSize, 1)
   segment.read_entry(g, of_this_head(call.d_final_state, N * N), call.gradients.r);
 
   for (int span = last_span; span >= first_span; --span) {
-    const ChunkFlags own_flags = flags[warp];
+    const FlagWindow<kForward> own_flags = flags;
     KeyRows<N> entries[kChunks];
     entries[0] = records[span].entry.read_transposed();
     flags = {sequence, (span - 1) * kChunks};
@@ -93,10 +96,11 @@ __global__ void __launch_bounds__(2 * Rule::Sweep::kHeadSize, 1)
       rule.drain(slot, sequence.mover(span * kChunks + c, slot.prepared.flags));
       if (span > first_span) fetch(span - 1, c);
     };
+    ptx::commit_copies();
     ptx::wait_for_copies<0>();
     __syncthreads();
 
-    if (warp < kChunks) rule.prepare(shared.slots[warp], own_flags);
+    rule.prepare(shared.slots, own_flags);
     __syncthreads();
     rebuild_entry_states(entries, shared);
 
@@ -105,24 +109,31 @@ __global__ void __launch_bounds__(2 * Rule::Sweep::kHeadSize, 1)
       typename Rule::Slot& slot = shared.slots[c];
       const KeyRows<N>& entry = entries[kChunks - 1];
       typename Rule::Terms terms{};
-      if constexpr (kSlices<N> > kCrossingSlices) {
+      if constexpr (kFirstHeld > 0) {
         shared.g.send(g, 0);
         __syncthreads();
 #pragma unroll
-        for (int slice = 0; slice < kCrossingSlices; ++slice) {
+        for (int slice = 0; slice < kFirstHeld; ++slice) {
           Rule::add_exit_terms(terms, entry.at[slice], shared.g.receive(slice), {slot, slice});
         }
         __syncthreads();
       }
-      shared.g.send(g, kSlices<N> - kCrossingSlices);
+      shared.g.send(g, kFirstHeld);
       const Fragment dv =
           pack<typename Rule::Sweep::Activation>(Rule::advance(g, slot, shared.extra));
       __syncthreads();
 
+      rule.advanced(slot, span * kChunks + c);
       if (c + 1 < kChunks) drain_and_refill(c + 1);
-      // Slot 0 is refilled last and needed at once, so its data is brought near beforehand.
-      if (c == 0 && span > first_span) {
-        rule.prefetch(slot, sequence.mover((span - 1) * kChunks, {}), records[span - 1]);
+      ptx::commit_copies();
+      // The slots that are refilled last are needed at once, so their data is brought near first.
+      constexpr int kLateChunks = kChunks > 2 ? 1 : 2;
+      if (c == kLateChunks - 1 && span > first_span) {
+#pragma unroll
+        for (int late = 0; late < kLateChunks; ++late) {
+          rule.prefetch(slot, sequence.mover((span - 1) * kChunks + late, {}));
+        }
+        prefetch_bytes(&records[span - 1], sizeof(*records));
       }
       Rule::sum_over_values(terms, entry, shared.g, slot, shared.extra);
       // Registers cannot be indexed at run time, so the next state moves up instead.
@@ -131,7 +142,7 @@ __global__ void __launch_bounds__(2 * Rule::Sweep::kHeadSize, 1)
       __syncthreads();
 
       store<true>(slot.v, warp, dv);
-      rule.finish_keys(terms, slot, span * kChunks + c);
+      rule.finish_keys(terms, slot);
     }
     __syncthreads();
     drain_and_refill(0);
@@ -140,9 +151,9 @@ __global__ void __launch_bounds__(2 * Rule::Sweep::kHeadSize, 1)
   if (call.d_state && blockIdx.y == 0) g.write(of_this_head(call.d_state, N * N));
 }
 
-template <template <class, class, int> class Rules>
+template <template <class, class, int> class Rules, int kLeastHeadSize = 32>
 cudaError_t launch_backward(const BackwardCall& call, cudaStream_t stream) {
-  return with_rule<Rules>(call.sequences, [&](auto* tag, const Device& device) {
+  return with_rule<Rules, kLeastHeadSize>(call.sequences, [&](auto* tag, const Device& device) {
     using Rule = std::remove_pointer_t<decltype(tag)>;
     constexpr int kThreads = 2 * Rule::Sweep::kHeadSize,
                   kBytes = shared_bytes<BackwardShared<Rule>>();

@@ -1,4 +1,4 @@
-// Calls of the kernels whose state is a matrix for each head: WKV-5, WKV-6 and WKV-7.
+// Calls of the kernels whose state is a matrix for each head: WKV-5 to 7 and the delta rule.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -12,15 +12,16 @@ namespace jax_rwkv {
 // The forward pass leaves the backward pass a record for each head and span of tokens, in bfloat16
 // for 16-bit inputs and in float32 otherwise. It starts with the state on entry.
 constexpr int span_tokens(DType dtype, int head_size) {
-  return dtype == DType::kFloat32 ? kChunkTokens : 4096 / head_size;
+  return dtype == DType::kFloat32 ? kChunkTokens : head_size == 64 ? 64 : 32;
 }
 
-// Tensors are [batch, time, heads, head_size]. The head size is 64 or 128.
+// Tensors are [batch, time, heads, head_size]. The head size is 32, 64 or 128.
 struct Sequences {
   int64_t batch;
   int time, heads, head_size;
   DType dtype, decay_dtype;
   const uint32_t* flags;  // [batch, heads, chunks], or null.
+  int group = 1;          // How many heads share their r and k, which only the delta rule heeds.
 };
 
 struct Inputs {
@@ -28,6 +29,10 @@ struct Inputs {
   const void *a, *b;    // WKV-7.
   const float* u;       // WKV-5 and WKV-6: [batch, heads, head_size].
   bool constant_decay;  // WKV-5: w is like u.
+  // The delta rule, whose r is its q. Its w is null unless each channel has a decay of its own.
+  const void* gates;  // See delta_rule/launch.h.
+  float scale;
+  bool normalize;
 };
 
 struct Gradients {
@@ -36,6 +41,7 @@ struct Gradients {
   // are at least two, these are the gradients of u and of a constant w.
   float* sums;
   int partials;
+  void* gates;
 };
 
 // States are [batch, heads, key, value].
@@ -59,10 +65,10 @@ struct BackwardCall {
   float* scratch;  // A state's worth for float32 inputs; otherwise unused.
 };
 
-// Inputs are [batch, heads, head_size], with any head size up to 128.
+// Inputs are [batch, heads, head_size], with any head size up to 128. v and y have value_size.
 struct StepCall {
   int64_t batch;
-  int heads, head_size;
+  int heads, head_size, value_size;
   DType dtype, decay_dtype;
   Inputs inputs;
   const float* state;  // [pool_size, heads, key, value]. May equal new_state.

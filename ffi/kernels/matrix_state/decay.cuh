@@ -40,15 +40,65 @@ __device__ inline Fragment neighbour_mask(int group) {
       [=](int t, int s) { return s <= t && (t ^ s) >= group && (t ^ s) < max(2 * group, 1); });
 }
 
-__device__ inline int next_group(int group) { return max(2 * group, 1); }
-
 __device__ inline Accumulator exp(const Accumulator& x, float sign = 1.0f) {
   return accumulator_of([&](int i) { return ptx::exp2(x.at[i] * (sign * kLog2E)); });
 }
 __device__ inline Accumulator exp_of_negative(const Accumulator& x) { return exp(x, -1.0f); }
 
+// Groups of 1, 2, 4 and 8 tokens.
+constexpr int kLevels = 4;
+
+// Of two neighbouring groups, the later reads and the earlier writes.
+__device__ inline bool reads(int token, int group) { return token & group; }
+
+// Whether the decay of s lies between t and the edge that its group shares with the neighbour.
+// kReaders is kUpTo if a token reads after its own decay, and otherwise kBefore.
+template <Run kReaders>
+__device__ inline bool lies_to_edge(int t, int s, int group) {
+  return reads(t, group) ? in_run<kReaders>(t, s, group) : in_run<kAfter>(t, s, group);
+}
+
+template <Run kReaders, class Logs>
+__device__ inline Accumulator decay_to_edge(const Logs& w, int group) {
+  if (kReaders == kBefore && group == 1) return accumulator_of([](int) { return 1.0f; });
+  return exp(
+      w.sum_under(mask_where([=](int t, int s) { return lies_to_edge<kReaders>(t, s, group); })));
+}
+
 // What the rows of a result stand for; the columns are the other.
 enum Rows { kTokenRows, kChannelRows };
+
+// r where a token reads, and k where it writes.
+template <Rows kRows>
+__device__ inline Accumulator by_role(const Accumulator& r, const Accumulator& k, int group) {
+  return accumulator_of([&](int i) {
+    return reads(kRows == kTokenRows ? row_of(i) : column_of(i), group) ? r.at[i] : k.at[i];
+  });
+}
+
+// Eight tokens of x above the same of y.
+__device__ inline Fragment stack(const Fragment& x, const Fragment& y, int half) {
+  return {{x.pair[half], y.pair[half], x.pair[half + 2], y.pair[half + 2]}};
+}
+
+// The backward pass of by_role, for [channel, token].
+__device__ inline void add_by_role(Accumulator& r, Accumulator& k, const Accumulator& x,
+                                   int group) {
+#pragma unroll
+  for (int i = 0; i < kLaneElements; ++i) {
+    if (reads(column_of(i), group)) {
+      r.at[i] += x.at[i];
+    } else {
+      k.at[i] += x.at[i];
+    }
+  }
+}
+
+// The backward pass of the sums in decay_to_edge, as a right operand.
+template <Run kReaders>
+__device__ inline Fragment beyond_edge(int group) {
+  return ones(mask_where([=](int t, int s) { return lies_to_edge<kReaders>(s, t, group); }));
+}
 
 // The log decays of a chunk's 16 tokens in a slice of 16 channels.
 template <class W, Rows kRows>

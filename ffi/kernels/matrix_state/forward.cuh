@@ -9,7 +9,7 @@
 
 namespace jax_rwkv {
 
-// `Rule` is that of a sweep, with a Record that has the state on `entry` and save(c, advanced).
+// `Rule` is that of a sweep, whose Record has the state on `entry` and save(c, slot, advanced).
 template <class Rule>
 __global__ void __launch_bounds__(2 * Rule::kHeadSize, 1)
     forward_kernel(const ForwardCall call, const Pipeline pipeline) {
@@ -29,16 +29,16 @@ __global__ void __launch_bounds__(2 * Rule::kHeadSize, 1)
         Rule::template advance<kForward>(state, slot, load_transposed<kLeft>(slot.v, warp_index()));
     __syncwarp();
     store_transposed<typename Rule::Activation>(slot.v, warp_index(), advanced.output);
-    if (records) records[span].save(c, advanced);
+    if (records) records[span].save(c, slot, advanced);
   };
   sweep<kForward, Rule>(sequence, segment.first, segment.end, pipeline, call.inputs, advance,
                         [&](auto& slot, const auto& mover) { mover.drain(call.y, slot.v); });
   if (blockIdx.y + 1 == gridDim.y) state.write(of_this_head(call.final_state, N * N));
 }
 
-template <template <class, class, int> class Rules>
+template <template <class, class, int> class Rules, int kLeastHeadSize = 32>
 cudaError_t launch_forward(const ForwardCall& call, cudaStream_t stream) {
-  return with_rule<Rules>(call.sequences, [&](auto* tag, const Device& device) {
+  return with_rule<Rules, kLeastHeadSize>(call.sequences, [&](auto* tag, const Device& device) {
     using Rule = std::remove_pointer_t<decltype(tag)>;
     constexpr int kThreads = 2 * Rule::kHeadSize;
     const Pipeline pipeline = Pipeline::of<Rule>(device);

@@ -11,21 +11,23 @@ inline dim3 head_grid(const Sequences& all, int segments = 1) {
   return dim3(all.batch * all.heads, segments);
 }
 
-// Calls visit with 64 or 128, as a constant: the smaller that holds `head_size`.
-template <class Visit>
-cudaError_t with_head_size(int head_size, Visit visit) {
-  return head_size <= 64 ? visit(std::integral_constant<int, 64>{})
-                         : visit(std::integral_constant<int, 128>{});
+// Calls visit with a constant: the smallest of 32, 64 and 128, from kLeast up, that holds `size`.
+template <int kLeast, class Visit>
+cudaError_t with_head_size(int size, Visit visit) {
+  if constexpr (kLeast < 128) {
+    if (size > kLeast) return with_head_size<2 * kLeast>(size, visit);
+  }
+  return visit(std::integral_constant<int, kLeast>{});
 }
 
 // Calls visit(null pointer to Rules<T, W, N>, device), for 16-bit activations T and log decays W,
 // which are T or float.
-template <template <class, class, int> class Rules, class Visit>
+template <template <class, class, int> class Rules, int kLeast, class Visit>
 cudaError_t with_rule(const Sequences& all, Visit visit) {
   Device device;
   if (const cudaError_t status = query(device)) return status;
   const auto with_types = [&](auto t, auto w) {
-    return with_head_size(all.head_size, [&](auto n) {
+    return with_head_size<kLeast>(all.head_size, [&](auto n) {
       return visit(static_cast<Rules<decltype(t), decltype(w), decltype(n)::value>*>(nullptr),
                    device);
     });

@@ -179,7 +179,7 @@ __global__ void __launch_bounds__(2 * N, 1) recurrent_backward_kernel(const Back
 
 template <template <int> class Rule>
 cudaError_t launch_recurrent(const ForwardCall& call, cudaStream_t stream) {
-  return with_head_size(call.sequences.head_size, [&](auto n) {
+  return with_head_size<32>(call.sequences.head_size, [&](auto n) {
     constexpr int N = decltype(n)::value;
     return launch(recurrent_forward_kernel<Rule<N>, N>, head_grid(call.sequences), 2 * N,
                   shared_bytes<WithOutput<typename Rule<N>::Slot, N>>(), stream, call);
@@ -188,7 +188,7 @@ cudaError_t launch_recurrent(const ForwardCall& call, cudaStream_t stream) {
 
 template <template <int> class Rule>
 cudaError_t launch_recurrent(const BackwardCall& call, cudaStream_t stream) {
-  return with_head_size(call.sequences.head_size, [&](auto n) {
+  return with_head_size<32>(call.sequences.head_size, [&](auto n) {
     constexpr int N = decltype(n)::value;
     return launch(recurrent_backward_kernel<Rule<N>, N>, head_grid(call.sequences), 2 * N,
                   shared_bytes<WithOutput<typename Rule<N>::BackwardSlot, N>>(), stream, call);

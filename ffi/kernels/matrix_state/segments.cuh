@@ -80,19 +80,44 @@ struct Split {
   void* stash;
 };
 
+// In a long segment P usually decays to nothing, and then needs no more work.
+constexpr int kFadeCheckChunks = 16;
+constexpr float kFaded = 1e-30f;
+
+template <int N>
+__device__ inline bool clear_if_faded(ValueRows<N>& rows) {
+  bool remains = false;
+  rows.for_elements([&](float x, int, int) { remains |= !(fabsf(x) < kFaded); });
+  if (__any_sync(kWholeWarp, remains)) return false;
+  rows = {};
+  return true;
+}
+
 // Q is the state after a segment that starts empty. P is what becomes of the identity if nothing is
-// written. Going backward, dY takes V's place among the inputs.
+// written. Going backward, dY takes V's place among the inputs. A rule with kSummarises advances
+// both in one go.
 template <Direction kDirection, class Rule>
 __global__ void __launch_bounds__(2 * Rule::kHeadSize, 1)
     summary_kernel(const Split split, const Inputs inputs, const Pipeline pipeline) {
   constexpr int N = Rule::kHeadSize;
   const HeadSequence<N> sequence(split.sequences);
   const Segment<N> segment(sequence, split.index(kDirection, blockIdx.y), split.segments);
-  ValueRows<N> offset{}, transition;
+  ValueRows<N> both[2]{}, &offset = both[kOffset], &transition = both[kTransition];
   transition.for_elements([](float& x, int row, int column) { x = row == column; });
-  const auto advance = [&](typename Rule::Slot& slot, int) {
-    Rule::template advance<kDirection>(offset, slot, load_transposed<kLeft>(slot.v, warp_index()));
-    Rule::template advance<kDirection>(transition, slot, {});
+  bool faded = false;
+  const auto advance = [&](typename Rule::Slot& slot, int chunk) {
+    const Fragment given = load_transposed<kLeft>(slot.v, warp_index());
+    if constexpr (Rule::kSummarises) {
+      if (!faded && chunk % kFadeCheckChunks == 0) faded = clear_if_faded(transition);
+      if (faded) {
+        Rule::template advance<kDirection>(offset, slot, given);
+      } else {
+        Rule::template summarise<kDirection>(both, slot, given);
+      }
+    } else {
+      Rule::template advance<kDirection>(offset, slot, given);
+      Rule::template advance<kDirection>(transition, slot, {});
+    }
   };
   sweep<kDirection, Rule>(sequence, segment.first, segment.end, pipeline, inputs, advance,
                           [](auto&, const auto&) {});

@@ -45,6 +45,9 @@ struct ChunkMover {
   // For a [batch, heads, N] array that holds the same row for every token.
   __device__ ChunkMover timeless() const { return {row, int64_t{blockIdx.x} * N, exists, real}; }
 
+  // For a tensor that a group of heads shares.
+  __device__ ChunkMover grouped() const { return {row, group_offset, exists, real}; }
+
   template <class Element>
   __device__ const uint4* row_in(const void* tensor) const {
     return reinterpret_cast<const uint4*>(static_cast<const Element*>(tensor) + offset);
@@ -61,6 +64,8 @@ struct ChunkMover {
   int row;
   int64_t offset;
   bool exists, real;
+  int64_t group_offset;
+  int64_t chunk;  // Counts through all rows and heads.
 };
 
 enum Direction { kForward, kBackward };
@@ -73,6 +78,9 @@ class HeadSequence {
       : time_(all.time),
         stride_(int64_t{all.heads} * N),
         origin_(blockIdx.x / all.heads * stride_ * all.time + blockIdx.x % all.heads * N),
+        group_stride_(int64_t{all.heads / all.group} * N),
+        group_origin_(blockIdx.x / all.heads * group_stride_ * all.time +
+                      blockIdx.x % all.heads / all.group * N),
         flags_(all.flags ? all.flags + int64_t{blockIdx.x} * count(kChunkTokens) : nullptr) {}
 
   // How many stretches of `tokens` cover the sequence.
@@ -87,12 +95,17 @@ class HeadSequence {
   __device__ ChunkMover<N> mover(int chunk, ChunkFlags flags,
                                  int row = ChunkMover<N>::own_row()) const {
     const int token = chunk * kChunkTokens + row;
-    return {row, offset(token), token < time_, (flags.real() >> row & 1) != 0};
+    return {row,
+            offset(token),
+            token < time_,
+            (flags.real() >> row & 1) != 0,
+            group_origin_ + token * group_stride_,
+            int64_t{blockIdx.x} * count(kChunkTokens) + chunk};
   }
 
  private:
   int time_;
-  int64_t stride_, origin_;
+  int64_t stride_, origin_, group_stride_, group_origin_;
   const uint32_t* flags_;
 };
 

@@ -66,14 +66,14 @@ struct SavedState {
 };
 
 // Shared memory through which a state passes from the owners of values to the owners of keys. It
-// holds 64 values at a time: all of a 128 x 128 matrix would not fit every card.
-constexpr int kCrossingSlices = 4;
-
-template <int N>
+// holds 64 values at a time where all of a 128 x 128 matrix would not fit every card.
+template <int N, int kHeldSlices = (kSlices<N> < 4 ? kSlices<N> : 4)>
 struct Crossing {
+  static constexpr int kFirstHeld = kSlices<N> - kHeldSlices;  // Of the slices that cross last.
+
   __device__ void send(const ValueRows<N>& state, int first_slice) {
     const int place = warp_index() - first_slice;
-    if (kSlices<N> == kCrossingSlices || (place >= 0 && place < kCrossingSlices)) {
+    if (kSlices<N> == kHeldSlices || (place >= 0 && place < kHeldSlices)) {
 #pragma unroll
       for (int slice = 0; slice < kSlices<N>; ++slice)
         store(at[place], slice, pack(state.at[slice]));
@@ -82,10 +82,10 @@ struct Crossing {
 
   // The warp's keys, in a slice of values.
   __device__ Fragment receive(int slice) {
-    return load_transposed<kLeft>(at[slice % kCrossingSlices], warp_index());
+    return load_transposed<kLeft>(at[slice % kHeldSlices], warp_index());
   }
 
-  FragmentStore<kSlices<N>> at[kCrossingSlices];
+  FragmentStore<kSlices<N>> at[kHeldSlices];
 };
 
 }  // namespace jax_rwkv

@@ -11,8 +11,9 @@
 
 namespace jax_rwkv {
 
-// One for each of a multiprocessor's schedulers.
-constexpr int kMaxBatchChunks = 4;
+// One for each of a multiprocessor's schedulers, if the block has that many warps.
+template <int N>
+constexpr int kMaxBatchChunks = std::min(kSlices<N>, 4);
 
 struct Pipeline {
   // The deepest that fits the device.
@@ -23,7 +24,7 @@ struct Pipeline {
     static_assert(kSpanChunks<N> * sizeof(Slot) <= kPortableSharedBytes);
     constexpr int kBytes = sizeof(Slot);
     const int room = device.shared_bytes_per_block / kBytes;
-    const int chunks = room >= 2 * kMaxBatchChunks ? kMaxBatchChunks : kSpanChunks<N>;
+    const int chunks = room >= 2 * kMaxBatchChunks<N> ? kMaxBatchChunks<N> : kSpanChunks<N>;
     const int batches = room >= 2 * chunks ? 2 : 1;
     return {chunks, batches, chunks * batches * kBytes};
   }
@@ -31,9 +32,9 @@ struct Pipeline {
   int batch_chunks, batches, shared_bytes;
 };
 
-// A `Rule` is a version of WKV at one Activation type and kHeadSize. It has a Slot for a chunk, and
+// A `Rule` is a recurrence at one Activation type and kHeadSize. It has a Slot for a chunk, and
 // fetch(slot, inputs, mover), prepare(slot, inputs, flags) and advance<direction>(state, slot,
-// V^T).
+// V^T). With kPreparesBatch all warps call prepare, on the batch's slots and their count.
 //
 // `advance(slot, chunk)` is called for the chunks from `first` to before `end`, in order or in
 // reverse, and `drain(slot, mover)` once all warps have done that. Both bounds are whole spans.
@@ -42,7 +43,8 @@ __device__ inline void sweep(const HeadSequence<N>& sequence, int first, int end
                              const Pipeline& pipeline, const Inputs& inputs, Advance advance,
                              Drain drain) {
   using Slot = typename Rule::Slot;
-  const int batch = kSpanChunks<N> == kMaxBatchChunks ? kMaxBatchChunks : pipeline.batch_chunks;
+  const int batch =
+      kSpanChunks<N> == kMaxBatchChunks<N> ? kMaxBatchChunks<N> : pipeline.batch_chunks;
   const int steps = end - first, ring = batch * pipeline.batches;
   const auto chunk_at = [&](int step) {
     return kDirection == kForward ? first + step : end - 1 - step;
@@ -54,7 +56,7 @@ __device__ inline void sweep(const HeadSequence<N>& sequence, int first, int end
   const auto move_batch = [&](int step, const FlagWindow<kDirection>& flags, int ahead,
                               auto visit) {
 #pragma unroll
-    for (int span = 0; span < kMaxBatchChunks; span += kSpanChunks<N>) {
+    for (int span = 0; span < kMaxBatchChunks<N>; span += kSpanChunks<N>) {
       if (span >= batch || step + span >= steps) break;
 #pragma unroll
       for (int c = span; c < span + kSpanChunks<N>; ++c) {
@@ -80,7 +82,11 @@ __device__ inline void sweep(const HeadSequence<N>& sequence, int first, int end
     pipeline.batches == 2 ? ptx::wait_for_copies<1>() : ptx::wait_for_copies<0>();
     __syncthreads();
 
-    if (warp_index() < count) Rule::prepare(slots[warp_index()], inputs, flags[warp_index()]);
+    if constexpr (Rule::kPreparesBatch) {
+      Rule::prepare(slots, count, inputs, flags[warp_index()]);
+    } else if (warp_index() < count) {
+      Rule::prepare(slots[warp_index()], inputs, flags[warp_index()]);
+    }
     next_flags = {sequence, chunk_at(step + batch)};
     __syncthreads();
 

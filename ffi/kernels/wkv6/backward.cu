@@ -20,24 +20,17 @@ __device__ inline void add_pairing_terms(KeyGradients& d, const Accumulator& r,
   for (int group = 1; group < kChunkTokens; group *= 2) {
     const Accumulator x = by_role<kChannelRows>(r, k, group);
     const Fragment neighbours = mask_where([=](int t, int s) { return (t ^ s) / group == 1; });
-    const Accumulator decay = decay_to_edge(w, group);
+    const Accumulator decay = decay_to_edge<kBefore>(w, group);
     const Accumulator dx = product(pack(x * decay), d_pairing & neighbours) * decay;
-#pragma unroll
-    for (int i = 0; i < kLaneElements; ++i) {
-      if (reads(column_of(i), group)) {
-        d.r.at[i] += dx.at[i];
-      } else {
-        d.k.at[i] += dx.at[i];
-      }
-    }
-    const Fragment beyond = mask_where([=](int t, int s) { return lies_to_edge(s, t, group); });
-    if (group > 1) add_product(d.w, pack(x * dx), ones(beyond));
+    add_by_role(d.r, d.k, dx, group);
+    if (group > 1) add_product(d.w, pack(x * dx), beyond_edge<kBefore>(group));
   }
 }
 
 template <class T, class W, int N>
 struct Backward {
   using Sweep = wkv6::Sweep<T, W, N>;
+  using Crossing = jax_rwkv::Crossing<N>;
   struct Extra {};
 
   // S dY^T and G V^T, the gradients of R and K; and G S^T, of which only the diagonal counts.
@@ -57,20 +50,22 @@ struct Backward {
     mover.fetch(slot.dy, call.dy);
   }
 
-  __device__ void prefetch(Slot& slot, const ChunkMover<N>& mover, const Record<N>& record) const {
+  __device__ void prefetch(Slot& slot, const ChunkMover<N>& mover) const {
     if (!call.inputs.constant_decay) mover.prefetch(slot.w, call.inputs.w);
     mover.prefetch(slot.r, call.inputs.r);
     mover.prefetch(slot.k, call.inputs.k);
     mover.prefetch(slot.v, call.inputs.v);
     mover.prefetch(slot.dy, call.dy);
-    prefetch_bytes(&record, sizeof(record));
   }
 
   __device__ void drain(Slot& slot, const ChunkMover<N>& mover) const {
     drain_gradients(call.gradients, slot, mover);
   }
 
-  __device__ void prepare(Slot& slot, ChunkFlags flags) const {
+  __device__ void prepare(Slot* slots, const FlagWindow<kForward>& window) const {
+    const ChunkFlags flags = window[warp_index()];
+    if (warp_index() >= kSpanChunks<N>) return;
+    Slot& slot = slots[warp_index()];
     convert_to_bfloat16<T>(slot.v);
     convert_to_bfloat16<T>(slot.dy);
     __syncwarp();
@@ -99,6 +94,8 @@ struct Backward {
                                     load_transposed<kLeft>(slot.dy, warp_index()));
   }
 
+  __device__ static void advanced(Slot&, int) {}
+
   // V in one slice of values.
   struct Written {
     __device__ Written(Slot& slot, int slice) : v(load<kRight>(slot.v, slice)) {}
@@ -111,18 +108,18 @@ struct Backward {
     add_product(terms.through, entry, g);
   }
 
-  __device__ static void sum_over_values(Terms& terms, const KeyRows<N>& entry, Crossing<N>& g,
+  __device__ static void sum_over_values(Terms& terms, const KeyRows<N>& entry, Crossing& g,
                                          Slot& slot, Extra&) {
 #pragma unroll
     for (int slice = 0; slice < kSlices<N>; ++slice) {
       add_product(terms.r, entry.at[slice], load<kRight>(slot.dy, slice));
-      if (slice >= kSlices<N> - kCrossingSlices) {
+      if (slice >= Crossing::kFirstHeld) {
         add_exit_terms(terms, entry.at[slice], g.receive(slice), {slot, slice});
       }
     }
   }
 
-  __device__ void finish_keys(Terms& terms, Slot& slot, int) {
+  __device__ void finish_keys(Terms& terms, Slot& slot) {
     const int warp = warp_index();
     const ChunkFlags flags = slot.prepared.flags;
     if (flags.any()) {

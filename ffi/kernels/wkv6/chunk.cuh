@@ -21,30 +21,6 @@ struct Prepared {
   ChunkFlags flags;
 };
 
-// Groups of 1, 2, 4 and 8 tokens.
-constexpr int kLevels = 4;
-
-__device__ inline bool reads(int token, int group) { return token & group; }
-
-// Whether the decay of s lies between t and the edge that its group shares with the neighbour.
-__device__ inline bool lies_to_edge(int t, int s, int group) {
-  return reads(t, group) ? in_run<kBefore>(t, s, group) : in_run<kAfter>(t, s, group);
-}
-
-template <class Logs>
-__device__ inline Accumulator decay_to_edge(const Logs& w, int group) {
-  if (group == 1) return accumulator_of([](int) { return 1.0f; });
-  return exp(w.sum_under(mask_where([=](int t, int s) { return lies_to_edge(t, s, group); })));
-}
-
-// r where a token reads, and k where it writes.
-template <Rows kRows>
-__device__ inline Accumulator by_role(const Accumulator& r, const Accumulator& k, int group) {
-  return accumulator_of([&](int i) {
-    return reads(kRows == kTokenRows ? row_of(i) : column_of(i), group) ? r.at[i] : k.at[i];
-  });
-}
-
 // The part of a chunk that does not depend on the state. One warp does it alone. R and K may take
 // the place of the slot's r and k, and `prepared` that of w.
 template <class T, class W, int N, class Slot>
@@ -77,7 +53,7 @@ __device__ inline void prepare(Slot& slot, const float* u, ChunkFlags flags, Hal
 #pragma unroll
     for (int level = 0; level < kLevels; ++level) {
       const Fragment x =
-          pack(by_role<kTokenRows>(r, k, 1 << level) * decay_to_edge(raw.w, 1 << level));
+          pack(by_role<kTokenRows>(r, k, 1 << level) * decay_to_edge<kBefore>(raw.w, 1 << level));
       add_product(levels[level], x, x);
     }
     totals.keep(slice, raw.w.total());

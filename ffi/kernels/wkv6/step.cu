@@ -5,9 +5,9 @@
 namespace jax_rwkv {
 namespace {
 
-struct Wkv6Step {
+struct Wkv6Step : UniformStep {
   template <int N>
-  __device__ static Quad advance(StatePatch<N>& state, const Token<N>& token) {
+  __device__ static Quad advance(StatePatch<N>& state, const Token<N>& token, const Call&) {
     const Quad y = add_scaled(state.read(token.r), state.dot(token.r, token.u, token.k),
                               token.v(state.value_quad()));
     token.apply(state, [](int, int) { return 0.0f; });

@@ -11,7 +11,8 @@ struct Advanced {
 
 template <int N>
 struct Record {
-  __device__ static void save(int, const Advanced&) {}
+  template <class Slot>
+  __device__ static void save(int, Slot&, const Advanced&) {}
 
   SavedState<N> entry;
 };
@@ -19,6 +20,7 @@ struct Record {
 template <class T, class W, int N>
 struct Sweep {
   static constexpr int kHeadSize = N;
+  static constexpr bool kSummarises = false, kPreparesBatch = false;
   using Activation = T;
   using Record = wkv6::Record<N>;
 

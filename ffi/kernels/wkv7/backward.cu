@@ -17,13 +17,12 @@ __device__ inline void restore_keyed(Keyed<HalfTile<N>>& tiles, const Inputs& in
   mover.fetch_piece(tiles.b, inputs.b, piece);
   mover.fetch_piece(tiles.k, inputs.k, piece);
   ptx::commit_copies();
-  ptx::wait_for_copies<0>();
-  __syncwarp();
 }
 
 template <class T, class W, int N>
 struct Backward {
   using Sweep = wkv7::Sweep<T, W, N>;
+  using Crossing = jax_rwkv::Crossing<N>;
   using Terms = BoundaryTerms;
   using Extra = FragmentStore<kSlices<N>>;  // Z^T.
 
@@ -43,18 +42,20 @@ struct Backward {
                     &record.u[c].pieces[warp_index()][lane_index()], true);
   }
 
-  __device__ void prefetch(Slot& slot, const ChunkMover<N>& mover, const Record<N>& record) const {
+  __device__ void prefetch(Slot& slot, const ChunkMover<N>& mover) const {
     for_inputs(slot, call.inputs,
                [&](auto& tile, const void* tensor) { mover.prefetch(tile, tensor); });
     mover.prefetch(slot.dy, call.dy);
-    prefetch_bytes(&record, sizeof(record.entry) + sizeof(record.u[0]));
   }
 
   __device__ void drain(Slot& slot, const ChunkMover<N>& mover) const {
     drain_gradients(call.gradients, slot, mover);
   }
 
-  __device__ static void prepare(Slot& slot, ChunkFlags flags) {
+  __device__ static void prepare(Slot* slots, const FlagWindow<kForward>& window) {
+    const ChunkFlags flags = window[warp_index()];
+    if (warp_index() >= kSpanChunks<N>) return;
+    Slot& slot = slots[warp_index()];
     convert_to_bfloat16<T>(slot.v);
     convert_to_bfloat16<T>(slot.dy);
     wkv7::prepare<T>(slot.keyed, slot.w, flags, slot.prepared);
@@ -78,6 +79,11 @@ struct Backward {
     return advanced.output;
   }
 
+  __device__ void advanced(Slot& slot, int chunk) const {
+    const Prepared<N>& prepared = slot.prepared;
+    if (prepared.steep) restore_keyed(slot.keyed, call.inputs, sequence, chunk, prepared.flags);
+  }
+
   // U and V in one slice of values: [token, value].
   struct Written {
     __device__ Written(Slot& slot, int slice)
@@ -92,32 +98,38 @@ struct Backward {
     add_product(terms.through, entry, g);
   }
 
-  // Each warp also finds one pairing's gradient.
-  __device__ static void sum_over_values(Terms& terms, const KeyRows<N>& entry, Crossing<N>& g,
+  // The warps also share out the pairings' gradients.
+  __device__ static void sum_over_values(Terms& terms, const KeyRows<N>& entry, Crossing& g,
                                          Slot& slot, Extra& z_store) {
-    const int pairing = warp_index() % kPairings;
-    const bool of_r = pairing == kRB || pairing == kRK, of_b = pairing == kRB || pairing == kAB;
-    Accumulator d_pairing{};
+    constexpr int kOwn = kSlices<N> < kPairings ? kPairings / kSlices<N> : 1;
+    const auto own = [](int i) { return warp_index() % (kPairings / kOwn) + i * kSlices<N>; };
+    Accumulator d_pairings[kOwn]{};
 #pragma unroll
     for (int slice = 0; slice < kSlices<N>; ++slice) {
       const Fragment dy = load<kRight>(slot.dy, slice), z = load_transposed<kRight>(z_store, slice);
       const Written written(slot, slice);
-      add_product(d_pairing, select(of_r, dy, z), select(of_b, written.u, written.v));
+#pragma unroll
+      for (int i = 0; i < kOwn; ++i) {
+        const bool of_r = own(i) == kRB || own(i) == kRK, of_b = own(i) == kRB || own(i) == kAB;
+        add_product(d_pairings[i], select(of_r, dy, z), select(of_b, written.u, written.v));
+      }
       add_product(terms.d.r, entry.at[slice], dy);
       add_product(terms.d.a, entry.at[slice], z);
-      if (slice >= kSlices<N> - kCrossingSlices) {
+      if (slice >= Crossing::kFirstHeld) {
         add_exit_terms(terms, entry.at[slice], g.receive(slice), written);
       }
     }
-    if (warp_index() < kPairings) {
-      const ChunkFlags flags = slot.prepared.flags;
-      Fragment masked = pack(d_pairing) & causal_mask(pairing);
+    if (warp_index() >= kPairings) return;
+    const ChunkFlags flags = slot.prepared.flags;
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) {
+      Fragment masked = pack(d_pairings[i]) & causal_mask(own(i));
       if (flags.resets()) masked = masked & flags.same_document();
-      store(slot.prepared.pairings, pairing, masked);
+      store(slot.prepared.pairings, own(i), masked);
     }
   }
 
-  __device__ void finish_keys(Terms& terms, Slot& slot, int chunk) const {
+  __device__ static void finish_keys(Terms& terms, Slot& slot) {
     const int warp = warp_index();
     Prepared<N>& prepared = slot.prepared;
     const ChunkFlags flags = prepared.flags;
@@ -126,7 +138,8 @@ struct Backward {
     if (flags.any()) cut_at_documents(terms, flags);
     KeyGradients result;
     if (prepared.steep) {
-      restore_keyed(slot.keyed, call.inputs, sequence, chunk, flags);
+      ptx::wait_for_copies<1>();
+      __syncwarp();
       result = steep_gradients<T>(terms, load_keyed<true>(slot.keyed, warp), w, prepared.pairings,
                                   decay);
     } else {

@@ -29,13 +29,15 @@ struct Advanced {
 // What the forward pass saves of a span.
 template <int N>
 struct Record {
-  __device__ void save(int c, const Advanced& advanced) {
+  template <class Slot>
+  __device__ void save(int c, Slot&, const Advanced& advanced) {
     u[c].write(warp_index(), advanced.solved);
   }
 
   SavedState<N> entry;
   FragmentStore<kSlices<N>> u[kSpanChunks<N>];  // U^T.
 };
+static_assert(sizeof(Record<32>) == 2 * Wkv7::record_elements(DType::kBFloat16, 32));
 static_assert(sizeof(Record<64>) == 2 * Wkv7::record_elements(DType::kBFloat16, 64));
 static_assert(sizeof(Record<128>) == 2 * Wkv7::record_elements(DType::kBFloat16, 128));
 

@@ -83,40 +83,54 @@ __device__ inline KeyGradients mild_gradients(const BoundaryTerms& terms, const 
           dw + running * growth};
 }
 
-// The backward pass of GroupDecays::applied_to, from the gradients `d` of its results `x`.
-__device__ inline void add_group_terms(KeyGradients& sum, const Keyed<Accumulator>& d,
-                                       const Keyed<Fragment>& x, const GroupDecays& decays,
-                                       int group) {
-  sum.d = {sum.d.r + d.r * decays.r, sum.d.a + d.a * decays.a, sum.d.b + d.b * decays.writers,
-           sum.d.k + d.k * decays.writers};
-  add_run_sums(sum.dw, unpack(x.r) * d.r, run_mask<kFrom>(group));
-  add_run_sums(sum.dw, unpack(x.a) * d.a, run_mask<kAfter>(group));
-  add_run_sums(sum.dw, unpack(x.b) * d.b + unpack(x.k) * d.k, run_mask<kBefore>(group));
-}
-
 // The backward pass of pair_steep_chunk. Nothing cancels, so a tiny gradient is accurate too.
 template <class T, class W>
 __device__ inline KeyGradients steep_gradients(const BoundaryTerms& terms,
                                                const Keyed<Fragment>& raw,
                                                const LogDecays<W, kChannelRows>& w,
                                                Pairings& d_pairings, const PerRow& decay) {
-  KeyGradients sum{{}, row_sums(diagonal(terms.through) * decay)};
-  Keyed<Accumulator> d = terms.d;
+  const Accumulator own_decay = exp(w.template sum<kUpTo>(1));
+  const Accumulator r = unpack<T>(raw.r) * own_decay;
+  const Accumulator a = unpack<T>(raw.a), b = unpack<T>(raw.b), k = unpack<T>(raw.k);
+  const Accumulator entering = exp(w.template sum<kBefore>());
+  const Accumulator leaving = exp(w.template sum<kAfter>());
+  Keyed<Accumulator> d{terms.d.r * entering, terms.d.a * entering, terms.d.b * leaving,
+                       terms.d.k * leaving};
+  Accumulator dw = row_sums(diagonal(terms.through) * decay);
+  add_product(dw, pack(r * d.r + a * d.a), ones(run_mask<kAfter>()));
+  add_product(dw, pack(b * d.b + k * d.k), ones(run_mask<kBefore>()));
+
+  // A reader's terms lie below the diagonal, and a writer's above.
+  const auto both = [&](Pairing below, Pairing above) {
+    return load<kRight>(d_pairings, below) | load_transposed<kRight>(d_pairings, above);
+  };
+  // Unrolled, its masks would take registers from the mild path.
 #pragma unroll 1
-  for (int group = kChunkTokens; group >= 0; group = group ? group / 2 : -1) {
-    const GroupDecays decays(w, group);
-    const Keyed<Fragment> x = decays.applied_to<T>(raw);
-    if (group < kChunkTokens) {
-      const Fragment mask = neighbour_mask(group), mask_transposed = transpose(mask);
-      add_pairing_terms(d, x, [&](Pairing which, auto transposed) {
-        return load<kRight, decltype(transposed)::value>(d_pairings, which) &
-               (decltype(transposed)::value ? mask_transposed : mask);
-      });
-    }
-    add_group_terms(sum, d, x, decays, group);
-    d = {};
+  for (int group = 1; group < kChunkTokens; group *= 2) {
+    const Fragment neighbours =
+        mask_where([=](int t, int s) { return ((t ^ s) & -group) == group; });
+    const Accumulator to_edge = decay_to_edge<kBefore>(w, group);
+    const Accumulator rb = by_role<kChannelRows>(r, b, group) * to_edge;
+    const Accumulator ak = by_role<kChannelRows>(a, k, group) * to_edge;
+    Accumulator d_rb = product(pack(rb), both(kRB, kRB) & neighbours);
+    Accumulator d_ak = product(pack(rb), both(kAB, kRK) & neighbours);
+    add_product(d_rb, pack(ak), both(kRK, kAB) & neighbours);
+    add_product(d_ak, pack(ak), both(kAK, kAK) & neighbours);
+    add_by_role(d.r, d.b, d_rb * to_edge, group);
+    add_by_role(d.a, d.k, d_ak * to_edge, group);
+    if (group > 1) add_product(dw, pack(rb * d_rb + ak * d_ak), beyond_edge<kBefore>(group));
   }
-  return sum;
+
+  dw = dw + r * d.r;
+  d.r = d.r * own_decay;
+  const auto rounded = [](const Fragment& x) { return kIsBFloat16<T> ? x : pack(unpack<T>(x)); };
+  const Fragment own_b = load<kRight>(d_pairings, kRB) & neighbour_mask(0);
+  const Fragment own_k = load<kRight>(d_pairings, kRK) & neighbour_mask(0);
+  add_product(d.r, rounded(raw.b), own_b);
+  add_product(d.r, rounded(raw.k), own_k);
+  add_product(d.b, rounded(raw.r), own_b);
+  add_product(d.k, rounded(raw.r), own_k);
+  return {d, dw};
 }
 
 }  // namespace jax_rwkv::wkv7

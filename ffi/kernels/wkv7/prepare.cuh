@@ -1,6 +1,7 @@
 // The part of a chunk that does not depend on the state. One warp does it alone.
 #pragma once
 
+#include "kernels/matrix_state/inverse.cuh"
 #include "kernels/wkv7/chunk.cuh"
 
 namespace jax_rwkv::wkv7 {
@@ -36,23 +37,6 @@ __device__ inline void store_keyed(Keyed<HalfTile<N>>& tiles, int slice, const K
   store(tiles.k, slice, x.k);
 }
 
-// The decay from a group's start to each reader, and from each writer to the group's end.
-struct GroupDecays {
-  template <class Logs>
-  __device__ GroupDecays(const Logs& w, int group)
-      : r(exp(w.template sum<kUpTo>(group))),
-        a(exp(w.template sum<kBefore>(group))),
-        writers(exp(w.template sum<kAfter>(group))) {}
-
-  template <class T>
-  __device__ Keyed<Fragment> applied_to(const Keyed<Fragment>& raw) const {
-    return {scaled<T>(raw.r, r), scaled<T>(raw.a, a), scaled<T>(raw.b, writers),
-            scaled<T>(raw.k, writers)};
-  }
-
-  Accumulator r, a, writers;
-};
-
 // Rescales the tiles and pairs all tokens at once, dividing the writers by their decay so far.
 template <class T, class W, int N>
 __device__ inline PerPairing<Fragment> pair_mild_chunk(Keyed<HalfTile<N>>& tiles,
@@ -80,44 +64,55 @@ __device__ inline PerPairing<Fragment> pair_mild_chunk(Keyed<HalfTile<N>>& tiles
   return {{pack(sums.at[0]), pack(sums.at[1]), pack(sums.at[2]), pack(sums.at[3])}};
 }
 
-// The same for any decay: pairs neighbouring groups of tokens, so that no factor exceeds 1.
+// The same for any decay: pairs neighbouring groups of tokens, so that no factor exceeds 1. Within
+// a level a token reads or writes, so r and b share a matrix, as do a and k. A product of eight
+// tokens of both holds a quarter of each pairing.
 template <class T, class W, int N>
 __device__ inline PerPairing<Fragment> pair_steep_chunk(Keyed<HalfTile<N>>& tiles,
                                                         Tile<W, N>& logs) {
-  const auto rescaled = [&](int slice, int group) {
-    const GroupDecays decays(LogDecays<W, kTokenRows>(logs, slice), group);
-    return decays.applied_to<T>(load_keyed<false>(tiles, slice));
-  };
-  PerPairing<Fragment> result{};
-#pragma unroll 1
-  for (int group = 0; group < kChunkTokens; group = next_group(group)) {
-    PerPairing<Accumulator> sums{};
-#pragma unroll 1
-    for (int slice = 0; slice < kSlices<N>; ++slice) add_pairings(sums, rescaled(slice, group));
-#pragma unroll
-    for (int i = 0; i < kPairings; ++i) {
-      result.at[i] = result.at[i] | (pack(sums.at[i]) & neighbour_mask(group));
-    }
-  }
+  Accumulator own_b{}, own_k{}, within[kLevels - 1][2]{}, across{};
 #pragma unroll 1
   for (int slice = 0; slice < kSlices<N>; ++slice) {
-    const Keyed<Fragment> x = rescaled(slice, kChunkTokens);
+    const LogDecays<W, kTokenRows> w(logs, slice);
+    const Keyed<Fragment> raw = load_keyed<false>(tiles, slice);
+    add_product<T>(own_b, raw.r, raw.b);
+    add_product<T>(own_k, raw.r, raw.k);
+    // After its own token's decay, r reads the old state as a does.
+    const Accumulator r = unpack<T>(raw.r) * exp(w.template sum<kUpTo>(1));
+    const Accumulator a = unpack<T>(raw.a), b = unpack<T>(raw.b), k = unpack<T>(raw.k);
+#pragma unroll
+    for (int level = 0; level < kLevels; ++level) {
+      const Accumulator decay = decay_to_edge<kBefore>(w, 1 << level);
+      const Fragment rb = pack(by_role<kTokenRows>(r, b, 1 << level) * decay);
+      const Fragment ak = pack(by_role<kTokenRows>(a, k, 1 << level) * decay);
+      const Fragment early = stack(rb, ak, 0), late = stack(rb, ak, 1);
+      if (level == kLevels - 1) {
+        add_product(across, late, early);
+      } else {
+        add_product(within[level][0], early, early);
+        add_product(within[level][1], late, late);
+      }
+    }
+    const Accumulator entering = exp(w.template sum<kBefore>());
+    const Accumulator leaving = exp(w.template sum<kAfter>());
     __syncwarp();
-    store_keyed(tiles, slice, x);
+    store_keyed(tiles, slice,
+                {pack(r * entering), pack(a * entering), pack(b * leaving), pack(k * leaving)});
+  }
+  PerPairing<Fragment> result{};
+  result.at[kRB] = pack(own_b) & neighbour_mask(0);
+  result.at[kRK] = pack(own_k) & neighbour_mask(0);
+#pragma unroll
+  for (int i = 0; i < kPairings; ++i) {
+    result.at[i].pair[1] = pack(across).pair[i];
+#pragma unroll
+    for (int level = 0; level < kLevels - 1; ++level) {
+      const uint32_t mask = neighbour_mask(1 << level).pair[0];
+      result.at[i].pair[0] |= pack(within[level][0]).pair[i] & mask;
+      result.at[i].pair[3] |= pack(within[level][1]).pair[i] & mask;
+    }
   }
   return result;
-}
-
-// (I - lower)^-1, by doubling the inverted diagonal blocks. Repeated squaring would be shorter, but
-// is unstable on a run of equal keys.
-__device__ inline Fragment invert(const Fragment& lower) {
-  Fragment x = ones(neighbour_mask(0)) | (lower & neighbour_mask(1));
-#pragma unroll
-  for (int group = 2; group < kChunkTokens; group *= 2) {
-    const Fragment mask = neighbour_mask(group);
-    x = x | (pack(product(x, pack(product(transpose(x), lower & mask)))) & mask);
-  }
-  return x;
 }
 
 // Turns r, a, b and k into R, A, B and K, in place. `prepared` may share memory with `logs`.

@@ -5,9 +5,9 @@
 namespace jax_rwkv {
 namespace {
 
-struct Wkv7Step {
+struct Wkv7Step : UniformStep {
   template <int N>
-  __device__ static Quad advance(StatePatch<N>& state, const Token<N>& token) {
+  __device__ static Quad advance(StatePatch<N>& state, const Token<N>& token, const Call&) {
     const Quad u = state.read(token.a);
     token.apply(state, [&](int key, int value) { return token.b[key] * u.at[value]; });
     return state.read(token.r);

@@ -103,10 +103,11 @@ class PoolRows:
 def pooled(step: Step) -> Step:
     """`step` on the states that `slots` picks: (*inputs, pool, reset, slots) -> (y, pool)."""
 
-    def step_in_pool(*operands: Any) -> tuple[Array, Array]:
+    def step_in_pool(*operands: Any, **static: Any) -> tuple[Array, Array]:
         *inputs, pool, reset, slots = operands
         rows = PoolRows(slots)
-        y, state = step(*(keep(rows.active(pool), x) for x in inputs), rows.read(pool), reset)
+        inputs = [keep(rows.active(pool), x) for x in inputs]
+        y, state = step(*inputs, rows.read(pool), reset, **static)
         return y, rows.write(pool, state)
 
     return step_in_pool

@@ -1,6 +1,7 @@
 """What the "xla" recurrences share: the scan over chunks, and keeping NaN within its document."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -8,7 +9,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jax_rwkv._binding.dispatch import default_device
 from jax_rwkv.ops.checks import state_dtype
 from jax_rwkv.ops.recurrence._tokens import keep
 from jax_rwkv.ops.recurrence.chunk_scores import Products
@@ -30,23 +30,29 @@ CPU_SCHEDULE = Schedule(chunk=16, span=1, levels_at_once=True, widen_first=True)
 ACCELERATOR_SCHEDULE = Schedule(chunk=32, span=8, levels_at_once=False, widen_first=False)
 
 
-def default_schedule() -> Schedule:
-    """A guess at the platform will do: it changes only the speed."""
-    return CPU_SCHEDULE if default_device().platform == "cpu" else ACCELERATOR_SCHEDULE
+def by_platform(by_chunks: Sequential, by_tokens: Sequential | None = None) -> Sequential:
+    """Gives `by_chunks`, after its operands, the schedule of the platform that is lowered for.
 
+    A CPU is fastest `by_tokens` for inference, and for derivatives of a tiny state.
+    """
 
-def fastest_of(by_tokens: Sequential, by_chunks: Sequential) -> Sequential:
-    """A CPU is fastest a token at a time for inference, and for derivatives of a tiny state."""
+    def run(*operands: Any, **static: Any) -> tuple[Array, Array]:
+        def scheduled(schedule: Schedule) -> Sequential:
+            return lambda *operands: by_chunks(*operands, schedule, **static)
 
-    def by_platform(*operands: Any) -> tuple[Array, Array]:
-        y, state = lax.platform_dependent(*operands, cpu=by_tokens, default=by_chunks)
-        return y, state
+        def with_cpu(cpu: Sequential) -> Sequential:
+            default = scheduled(ACCELERATOR_SCHEDULE)
+            return lambda *operands: lax.platform_dependent(*operands, cpu=cpu, default=default)
 
-    with_chunked_derivative = jax.custom_jvp(by_platform)
-    with_chunked_derivative.defjvp(lambda primals, tangents: jax.jvp(by_chunks, primals, tangents))
-
-    def run(*operands: Any) -> tuple[Array, Array]:
-        return (by_platform if _is_tiny(operands[0]) else with_chunked_derivative)(*operands)
+        chunked = with_cpu(scheduled(CPU_SCHEDULE))
+        if by_tokens is None:
+            return chunked(*operands)
+        inference = with_cpu(partial(by_tokens, **static))
+        if _is_tiny(operands[0]):
+            return inference(*operands)
+        with_chunked_derivative = jax.custom_jvp(inference)
+        with_chunked_derivative.defjvp(partial(jax.jvp, chunked))
+        return with_chunked_derivative(*operands)
 
     return run
 
@@ -115,10 +121,9 @@ class Health(NamedTuple):
 
 def quarantine(w: Array, others: Sequence[Array], reset: Array) -> tuple[list[Array], Health]:
     """Zeroes tokens that hold NaN or inf, which a product would carry across documents."""
-    finite = w < jnp.inf
+    sound = (w < jnp.inf).all(-1, keepdims=True)
     for x in others:
-        finite &= jnp.isfinite(x)
-    sound = finite.all(-1, keepdims=True)
+        sound &= jnp.isfinite(x).all(-1, keepdims=True)
     document = jnp.cumsum(reset, reset.ndim - 2, jnp.int32)
     last_spoiled = lax.cummax(jnp.where(sound, -1, document), reset.ndim - 2)
     inputs = [jnp.where(sound, x, 0) for x in (w, *others)]
@@ -133,6 +138,7 @@ def scan_chunks(
 ) -> tuple[Array, Array]:
     """Runs `advance(state, *chunk) -> (state, y)` on each chunk, and puts back any NaN."""
 
+    @jax.jit  # So that it is traced and differentiated once, not for each chunk.
     def guarded(state: Array, step: tuple[Sequence[object], Health | None]) -> tuple[Array, Array]:
         chunk, health = step
         if health is None:

@@ -6,10 +6,12 @@ strong one. Here a chunk is cut into halves, quarters and so on, a level for eac
 is factored at the first cut that parts it. Both factors are then at most 1, and no sum of w is ever
 subtracted from another, so the gradient of a strong decay is as accurate as that of a weak one.
 
-A token has K queries, which read the old state, and K keys: K arrays [L, N], or one [K L, N].
+A token has Q queries, which read the old state, and K keys: K arrays [L, N], or one [K L, N]. K is
+Q or 1.
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -46,7 +48,7 @@ class Products:
 class Chunk(NamedTuple):
     """All that can be known of a chunk without the state."""
 
-    queries: Array  # [K L, N], decayed from its start.
+    queries: Array  # [Q L, N], decayed from its start.
     keys: Array  # [K L, N], decayed to its end.
     decay: Array  # [N, 1], over all of it.
 
@@ -70,15 +72,15 @@ def parted_at(level: int, length: int) -> np.ndarray:
 def prepare(
     queries: Sequence[Array], keys: Sequence[Array], w: Array, dot: Products, *, at_once: bool
 ) -> tuple[Chunk, Array]:
-    """Also returns the scores, [..., K L, K L]: each query with each key of an earlier token.
+    """Also returns the scores, [..., Q L, K L]: each query with each key of an earlier token.
 
     All levels `at_once` take the fewest operations, and one by one the fewest bytes.
     """
-    length, kinds, wide = w.shape[-2], len(queries), state_dtype(dot.dtype)
+    length, kinds, wide = w.shape[-2], (len(queries), len(keys)), state_dtype(dot.dtype)
     from_start, to_end, by_level = (_all_levels if at_once else _each_level)(queries, keys, w, dot)
     scores = jnp.zeros((), dot.dtype)
     for level, products in zip(levels(length), by_level, strict=True):
-        parted = np.tile(parted_at(level, length), (kinds, kinds))
+        parted = np.tile(parted_at(level, length), kinds)
         scores = jnp.where(constant(parted, w), products, scores)
     decay = jnp.exp(w.astype(wide).sum(-2))[..., None]
     return Chunk(from_start, to_end, decay), scores
@@ -89,6 +91,16 @@ def diagonal(column: Array, dtype: DTypeLike) -> Array:
     return jnp.where(
         constant(np.eye(column.shape[-2], dtype=bool), column), column.astype(dtype), 0
     )
+
+
+def inverse(lower: Array, dot: Products) -> Array:
+    """(I - lower)^-1 by block recursion, which unlike repeated squaring survives repeated keys."""
+    length = lower.shape[-1]
+    x = constant(np.eye(length, dtype=lower.dtype), lower) + jnp.zeros_like(lower)
+    for level in levels(length):
+        below = jnp.where(constant(parted_at(level, length), lower), lower, 0)
+        x += below if level == 1 else dot(x, dot(below, x))
+    return x
 
 
 def _sums_of(w: Array, terms: Sequence[np.ndarray], dtype: DTypeLike) -> list[Array]:
@@ -143,8 +155,8 @@ def _all_levels(
         late = (constant(_follows_cut(level, length)[:, None], w) for level in levels(length))
         return jnp.stack([jnp.where(x, query.astype(wide), key.astype(wide)) for x in late], -3)
 
-    both = decayed(map(rows, queries, keys), _cut(at_cuts, length))
-    products = jnp.unstack(dot(both, both, "ik,jk"), axis=-3)
+    both = decayed(map(rows, queries, itertools.cycle(keys)), _cut(at_cuts, length))
+    products = jnp.unstack(dot(both, both[..., : len(keys) * length, :], "ik,jk"), axis=-3)
     return decayed(queries, from_start), decayed(keys, to_end), products
 
 
@@ -179,9 +191,10 @@ def _each_level(
             for x, side in ((all_queries, 1), (all_keys, 0))
         )
         *batch, rows, _ = late.shape
-        pieces = rows // level, 1, level
-        products = dot(late, early, "ik,jk").reshape(*batch, *pieces, *pieces)
-        return products.repeat(2, -2).repeat(2, -5).reshape(*batch, 2 * rows, 2 * rows)
+        columns = early.shape[-2]
+        pieces = rows // level, 1, level, columns // level, 1, level
+        products = dot(late, early, "ik,jk").reshape(*batch, *pieces)
+        return products.repeat(2, -2).repeat(2, -5).reshape(*batch, 2 * rows, 2 * columns)
 
     all_queries, all_keys = stack(queries), stack(keys)
     products = [product(level) for level in levels(length)]

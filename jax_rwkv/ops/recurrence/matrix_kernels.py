@@ -3,7 +3,8 @@
 A handler reads an optional operand as absent when its last axis has size 0.
 """
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,7 @@ from jax_rwkv._binding import Axes, Kernel, Placement, custom_call, split_call
 from jax_rwkv.ops.recurrence import flag_words
 from jax_rwkv.ops.recurrence._tokens import Step, pooled
 
-HEAD_SIZES = (64, 128)  # Of the sequence kernels; smaller heads are padded with zeros.
+HEAD_SIZES = (32, 64, 128)  # Of the sequence kernels; smaller heads are padded with zeros.
 
 Operand = tuple[str, Array]
 Result = tuple[str, tuple[int, ...], DTypeLike]
@@ -30,7 +31,7 @@ def span_and_dtype(r: Array) -> tuple[int, DTypeLike]:
     """The tokens that a record of the forward kernel covers, and its dtype."""
     if r.dtype == jnp.float32:
         return 16, jnp.float32
-    return 4096 // padded_size(r.shape[-1]), jnp.bfloat16
+    return 64 if padded_size(r.shape[-1]) == 64 else 32, jnp.bfloat16
 
 
 def forward(target: str, operands: Sequence[Any], record_size: int, *, save: bool) -> list[Array]:
@@ -89,12 +90,22 @@ def gradient_of(x: Array) -> Result:
     return "THN", (*x.shape[-3:-1], padded_size(x.shape[-1])), x.dtype
 
 
-def step_kernels(op: str, target: str, fallback: Step, inputs: int) -> tuple[Kernel, Kernel]:
-    """The kernels of a step with that many inputs: on its own states, and on a pool."""
-    return Kernel(op, fallback=fallback, infer=partial(_step, target)), Kernel(
+def step_kernels(
+    op: str,
+    target: str,
+    fallback: Step,
+    inputs: int,
+    through: Callable[..., list[Array]] = operator.call,
+) -> tuple[Kernel, Kernel]:
+    """The kernels of a step with that many inputs: on its own states, and on a pool.
+
+    `through(handler, *operands, **static)` calls the handler. By keyword that takes its attributes,
+    and `like`, the position of the input that y is like.
+    """
+    return Kernel(op, fallback=fallback, infer=partial(through, partial(_step, target))), Kernel(
         op,
         fallback=pooled(fallback),
-        infer=partial(_step_pooled, f"{target}_pooled"),
+        infer=partial(through, partial(_step_pooled, f"{target}_pooled")),
         shared=range(inputs + 3),
     )
 
@@ -122,26 +133,28 @@ def _optional_state(state: Array | None, r: Array) -> Array:
     return _pad(state, 2)
 
 
-def _step(target: str, *operands: Any) -> list[Array]:
+def _step(target: str, *operands: Any, like: int = 0, **attributes: Any) -> list[Array]:
     *inputs, state, reset = operands
-    r = inputs[0]
+    r = inputs[like]
     reset = flag_words.per_head(reset, r.shape[:-2], r.shape[-2])
     return custom_call(
         target,
         [*(("HN", x) for x in inputs), ("HNN", state), ("HX", reset)],
         [("HN", r.shape[-2:], r.dtype), ("HNN", state.shape[-3:], jnp.float32)],
         aliases={len(inputs): 1},
+        **attributes,
     )
 
 
-def _step_pooled(target: str, *operands: Any) -> list[Array]:
+def _step_pooled(target: str, *operands: Any, like: int = 0, **attributes: Any) -> list[Array]:
     def step(*operands: Array) -> list[Array]:
         *inputs, pool, reset, slots = operands
         return custom_call(
             target,
             [*(("BHN", x) for x in inputs), ("PHNN", pool), ("B", reset), ("B", slots)],
-            [("BHN", inputs[0].shape, inputs[0].dtype), ("PHNN", pool.shape, jnp.float32)],
+            [("BHN", inputs[like].shape, inputs[like].dtype), ("PHNN", pool.shape, jnp.float32)],
             aliases={len(inputs): 1},
+            **attributes,
         )
 
     *inputs, pool, reset, slots = operands

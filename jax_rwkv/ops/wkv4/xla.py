@@ -23,7 +23,7 @@ class _Stretch(NamedTuple):
     has_reset: Array | None
 
 
-def sequence(
+def by_chunks(
     w: Array,
     k: Array,
     v: Array,
@@ -31,10 +31,9 @@ def sequence(
     state: Array | None,
     mask: Array | None,
     reset: Array | None,
-    schedule: Schedule | None = None,
+    schedule: Schedule,
 ) -> tuple[Array, Array]:
     """Same arguments and results as `reference.sequence`."""
-    schedule = schedule or chunk_scan.default_schedule()
     # An associative scan's cost per token does not grow with the chunk, so a span is one chunk.
     schedule = schedule._replace(chunk=schedule.chunk * schedule.span, span=1)
     entry = state = or_empty(state, k, "TC")
@@ -48,6 +47,9 @@ def sequence(
     )
     y, final = y.squeeze(-2), final.squeeze(-3)
     return y, final if mask is None else jnp.where(expand(mask.any(-1), state), final, state)
+
+
+sequence = chunk_scan.by_platform(by_chunks)
 
 
 def _is_read(mask: Array, reset: Array | None) -> Array:

@@ -20,17 +20,17 @@ def by_chunks(
     state: Array | None,
     mask: Array | None,
     reset: Array | None,
-    schedule: Schedule | None = None,
+    schedule: Schedule,
 ) -> tuple[Array, Array]:
     """Same arguments and results as `reference.sequence`."""
-    state, schedule = or_empty(state, r, "THN"), schedule or chunk_scan.default_schedule()
+    state = or_empty(state, r, "THN")
     inputs = (r, reference.per_token(w, r), k, v)
     return chunk_scan.scan_spans(
         partial(_run_span, schedule, u), inputs, state, mask, reset, schedule
     )
 
 
-sequence = chunk_scan.fastest_of(reference.sequence, by_chunks)
+sequence = chunk_scan.by_platform(by_chunks, reference.sequence)
 
 
 def _run_span(schedule: Schedule, u: Array, state: Array, span: Span) -> tuple[Array, Array]:

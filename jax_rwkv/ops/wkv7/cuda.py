@@ -11,14 +11,14 @@ from jax_rwkv.ops.recurrence import matrix_kernels
 from jax_rwkv.ops.wkv7 import reference, xla
 
 
-def _forward(*operands: Any, save: bool = True) -> list[Array]:
+def forward(*operands: Any, save: bool = True) -> list[Array]:
     size = matrix_kernels.padded_size(operands[0].shape[-1])
     span, _ = matrix_kernels.span_and_dtype(operands[0])
     record_size = (size + span) * size  # See launch.h.
     return matrix_kernels.forward("jax_rwkv_wkv7_forward", operands, record_size, save=save)
 
 
-def _backward(
+def backward(
     operands: Sequence[Any], records: Array, cotangents: Sequence[Array | None]
 ) -> list[Array]:
     results = [matrix_kernels.gradient_of(x) for x in operands[:6]]
@@ -32,9 +32,9 @@ def _backward(
 sequence = Kernel(
     "wkv7",
     fallback=xla.sequence,
-    infer=partial(_forward, save=False),
-    forward=_forward,
-    backward=_backward,
+    infer=partial(forward, save=False),
+    forward=forward,
+    backward=backward,
 )
 step, step_pooled = matrix_kernels.step_kernels(
     "wkv7_step", "jax_rwkv_wkv7_step", reference.step, inputs=6

@@ -7,12 +7,11 @@ values are u, which is what a read, and v.
 from functools import partial
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jax_rwkv.ops.recurrence import chunk_scan, chunk_scores, or_empty
 from jax_rwkv.ops.recurrence.chunk_scan import Schedule, Span
-from jax_rwkv.ops.recurrence.chunk_scores import Chunk, Products, constant
+from jax_rwkv.ops.recurrence.chunk_scores import Chunk, Products
 from jax_rwkv.ops.wkv7 import reference
 
 
@@ -26,15 +25,15 @@ def by_chunks(
     state: Array | None,
     mask: Array | None,
     reset: Array | None,
-    schedule: Schedule | None = None,
+    schedule: Schedule,
 ) -> tuple[Array, Array]:
     """Same arguments and results as `reference.sequence`."""
-    state, schedule = or_empty(state, r, "THN"), schedule or chunk_scan.default_schedule()
+    state = or_empty(state, r, "THN")
     run_span = partial(_run_span, schedule)
     return chunk_scan.scan_spans(run_span, (r, w, k, v, a, b), state, mask, reset, schedule)
 
 
-sequence = chunk_scan.fastest_of(reference.sequence, by_chunks)
+sequence = chunk_scan.by_platform(by_chunks, reference.sequence)
 
 
 def _run_span(schedule: Schedule, state: Array, span: Span) -> tuple[Array, Array]:
@@ -53,19 +52,9 @@ def _run_span(schedule: Schedule, state: Array, span: Span) -> tuple[Array, Arra
 
     of_a, of_r = jnp.split(scores, 2, -2)
     a_b, a_k = jnp.split(of_a, 2, -1)
-    chunks = chunk, _inverse(a_b, dot), a_k, of_r + jnp.concatenate(own, -1), v
+    chunks = chunk, chunk_scores.inverse(a_b, dot), a_k, of_r + jnp.concatenate(own, -1), v
     state, y = chunk_scan.scan_chunks(partial(_advance, dot), state, chunks, health)
     return state, y.astype(dtype)
-
-
-def _inverse(lower: Array, dot: Products) -> Array:
-    """(I - lower)^-1 by block recursion, which unlike repeated squaring survives repeated keys."""
-    length = lower.shape[-1]
-    inverse = constant(np.eye(length, dtype=lower.dtype), lower) + jnp.zeros_like(lower)
-    for level in chunk_scores.levels(length):
-        below = jnp.where(constant(chunk_scores.parted_at(level, length), lower), lower, 0)
-        inverse += below if level == 1 else dot(inverse, dot(below, inverse))
-    return inverse
 
 
 def _advance(
