@@ -20,6 +20,15 @@ SWITCH_SECONDS = 5e-4
 DEFAULT_LIMITS, DEFAULT_SAMPLING = Limits(), Sampling()
 
 
+class _Uvicorn(uvicorn.Server):
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Hangs up on what a second Ctrl-C leaves open, or each would end in a traceback."""
+        await super().shutdown(sockets)
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+        await asyncio.gather(*self.server_state.tasks)
+
+
 class Server:
     """Takes the port and warms the engine up. Clients may then connect, and `run` answers them.
 
@@ -54,7 +63,7 @@ class Server:
         config = uvicorn.Config(
             app, lifespan="off", ws="none", log_config=None, access_log=False, backlog=BACKLOG
         )
-        self._uvicorn = uvicorn.Server(config)
+        self._uvicorn = _Uvicorn(config)
         self._socket = _bound(host, port)
         try:
             engine.warm_up()

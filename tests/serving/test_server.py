@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import signal
 
 import openai
 import pytest
@@ -192,6 +193,16 @@ def test_a_servers_settings_fill_in_what_a_request_leaves_out(engine):
             "reasoning_content": "\ufffd" * 3,
         }
     assert served.ended.result() is None
+
+
+def test_a_second_ctrl_c_hangs_up_without_a_traceback(engine, caplog):
+    with running(engine, limits=Limits(new_tokens=10**7)) as served, send(served, TEXT, ENDLESS):
+        eventually(lambda: engine.running)
+        for _ in range(2):
+            served.server._uvicorn.handle_exit(signal.SIGINT, None)
+        served.ended.result(60)
+    assert not engine.busy
+    assert not [record for record in caplog.records if record.exc_info]
 
 
 def test_an_engine_that_raises_ends_its_requests_and_the_server(engine, monkeypatch):
