@@ -64,7 +64,7 @@ def test_deltanet_has_no_decay(op, implementation):
     ],
     ids=["gdn-0.97", "gdn-1.99", "kda-0.97", "kda-1.99"],
 )
-def test_one_key_repeated(op, implementation, dtype, beta, ill_conditioned):
+def test_one_key_repeated(op, implementation, dtype, beta, ill_conditioned, request):
     def edit(arguments):
         unflagged(arguments)
         key = arguments["k"][:, :1]
@@ -79,6 +79,9 @@ def test_one_key_repeated(op, implementation, dtype, beta, ill_conditioned):
     bound = harness.ILL_CONDITIONED if "outputs" in loose else harness.BOUNDS[dtype][0]
     for name, x, reference in zip(op.outputs, outputs, expected[0], strict=True):
         harness.assert_close(x, reference, bound, name)
+    if loose:  # A known fault: the checks above only keep it from growing.
+        request.applymarker(pytest.mark.xfail(reason=f"{loose} miss their bounds"))
+        harness.assert_results(op, dtype, (outputs, gradients), expected, ["k"])
 
 
 @fast_paths
