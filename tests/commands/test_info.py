@@ -69,6 +69,7 @@ def test_every_op_is_listed_and_passes_on_the_kernels(run):
     assert re.search(r"implementation: +cuda\n.*self-check: +passed", text, re.DOTALL)
     ops = {*jax_rwkv.__all__, *(f"mhc.{name}" for name in jax_rwkv.mhc.__all__)}
     ops -= {"QuantizedMatrix", "quantize", "dequantize", "mhc", "parallel", "export"}
+    ops -= {"Implementation", "cross_entropy"}  # Neither has a kernel.
     listed = dict(re.findall(r"^([\w.]+) +(cuda|xla) ", text, re.MULTILINE))
     assert listed == dict.fromkeys(ops, "cuda") | {"mhc.stream_aggregate": "xla"}
 
