@@ -8,7 +8,7 @@ namespace jax_rwkv {
 namespace rwkv7_decode {
 namespace {
 
-// With more rows, reading all of the channel mix's last matrix once costs less than each row's part.
+// With more rows, reading the whole value matrix once costs less than each row's part of it.
 constexpr int kMostSparseRows = 4;
 
 // The order of a block's mixes, and of its projections; the last four go through a low rank.

@@ -20,7 +20,7 @@ Span = tuple[list[Array], Array | None]  # Inputs and resets, each [chunks, ...,
 class Schedule(NamedTuple):
     chunk: int  # Tokens per update of the state; a power of two.
     span: int  # Chunks whose state-free part is computed together.
-    levels_at_once: bool  # See `_scores.prepare`.
+    levels_at_once: bool  # See `chunk_scores.prepare`.
     widen_first: bool  # Whether 16-bit arrays become float32 outside the loop.
 
 

@@ -16,6 +16,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -136,6 +137,13 @@ def _cut(x: Array, *sizes: int) -> Array:
     return x.reshape(*x.shape[:-2], x.shape[-2] // math.prod(sizes), *sizes, x.shape[-1])
 
 
+def _reshaped(x: Array, kept: int, *sizes: int) -> Array:
+    """Keeps the first axes and their sharding, which JAX cannot infer if several others change."""
+    sharding = jax.typeof(x).sharding
+    explicit = sharding.update(spec=sharding.spec[:kept]) if sharding.mesh.explicit_axes else None
+    return lax.reshape(x, (*x.shape[:kept], *sizes), out_sharding=explicit)
+
+
 def _all_levels(
     queries: Sequence[Array], keys: Sequence[Array], w: Array, dot: Products
 ) -> tuple[Array, Array, Sequence[Array]]:
@@ -193,8 +201,8 @@ def _each_level(
         *batch, rows, _ = late.shape
         columns = early.shape[-2]
         pieces = rows // level, 1, level, columns // level, 1, level
-        products = dot(late, early, "ik,jk").reshape(*batch, *pieces)
-        return products.repeat(2, -2).repeat(2, -5).reshape(*batch, 2 * rows, 2 * columns)
+        products = _reshaped(dot(late, early, "ik,jk"), len(batch), *pieces)
+        return _reshaped(products.repeat(2, -2).repeat(2, -5), len(batch), 2 * rows, 2 * columns)
 
     all_queries, all_keys = stack(queries), stack(keys)
     products = [product(level) for level in levels(length)]
