@@ -209,7 +209,7 @@ def _deferred_signals() -> Iterator[list[int]]:
         if number != SIGHUP:  # Which a closing terminal and its shell both send.
             signal.signal(number, signal.SIG_DFL)  # A second one ends the process at once.
 
-    numbers = [signal.SIGINT, signal.SIGTERM]
+    numbers: list[int] = [signal.SIGINT, signal.SIGTERM]
     if SIGHUP and signal.getsignal(SIGHUP) != signal.SIG_IGN:  # As under nohup.
         numbers.append(SIGHUP)
     is_main = threading.current_thread() is threading.main_thread()
