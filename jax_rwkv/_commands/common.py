@@ -90,13 +90,6 @@ def load_model(
     return checkpoint.load(located, **options | overrides), tokenizer
 
 
-def check_out(out: Path, overwrite: bool) -> None:
-    from jax_rwkv.checkpoint import check_destination
-
-    check_destination(out)
-    check_free(out, overwrite)
-
-
 def check_free(out: Path, overwrite: bool) -> None:
     if not overwrite and os.path.lexists(out):
         raise FileExistsError(f"{out} exists. Choose another --out, or pass --overwrite.")
