@@ -17,7 +17,7 @@ HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 FFI = ROOT / "ffi"
 CACHE = ROOT / "build" / "emulator"
-RUNTIME = [HERE / "runtime.cc", HERE / "instructions.cc"]
+RUNTIME = [HERE / "runtime.cc", HERE / "instructions.cc", HERE / "hopper.cc"]
 
 # The twins come first on the include path, which is all that swaps them in.
 FLAGS = [

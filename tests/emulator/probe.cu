@@ -12,7 +12,7 @@ struct Data {
   uint4 rows[32];  // Small whole numbers in bfloat16, so that products are exact.
   float numbers[32];
   uint32_t exact[kResults][32];
-  float approximate[3][32];
+  float approximate[4][32];
 };
 
 __global__ void probe(Data* data) {
@@ -68,6 +68,7 @@ __global__ void probe(Data* data) {
   data->approximate[0][lane] = ptx::exp2(x);
   data->approximate[1][lane] = ptx::reciprocal(x);
   data->approximate[2][lane] = ptx::log2(fabsf(x) + 4.0f);  // Near 1 its error is absolute.
+  data->approximate[3][lane] = ptx::square_root(x);
 }
 
 int main() {

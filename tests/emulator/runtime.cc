@@ -1,6 +1,6 @@
-// Runs a kernel on the host: blocks one after another, and each of a block's threads as a fibre.
+// Runs a kernel on the host: clusters of blocks one after another, and each thread as a fibre.
 //
-// A warp runs alone from one block barrier to the next, and the order of warps flips from block to
+// A warp runs alone from one barrier to the next, and the order of warps flips from block to
 // block, so a missing barrier usually shows. Shared memory starts as NaN, and so does the target of
 // an asynchronous copy until the wait for it.
 #include <cuda_runtime.h>
@@ -10,14 +10,16 @@
 #include <cstdlib>
 #include <memory>
 #include <mutex>
+#include <utility>
 #include <vector>
 
 namespace emulator {
 namespace {
 
-constexpr unsigned kMostThreads = 1024;
+constexpr unsigned kMostThreads = 1024;  // Of a cluster.
 constexpr size_t kStackBytes = 128 * 1024;
 constexpr int kPoison = 0xff;
+constexpr std::align_val_t kBoxAlignment{1024};
 
 // That of __builtin_setjmp: the frame, the place to resume and the stack. Unlike swapcontext,
 // switching makes no system call.
@@ -46,7 +48,7 @@ struct Copy {
   int group;
 };
 
-enum class Waiting { kForWarp, kForBlock, kForLaunch };
+enum class Waiting { kForWarp, kForTurn, kForBlock, kForCluster, kForLaunch };
 
 struct Thread {
   Context context;
@@ -64,7 +66,19 @@ unsigned started_threads;
 Lane lanes[32];  // Of the warp that is running.
 Context scheduler;
 const std::function<void()>* running_kernel;
-void* block_shared_memory;
+
+struct Block {
+  dim3 index;
+  Thread* threads;
+  char* shared;
+  struct {
+    int arrived, phase;
+  } groups[16];
+};
+
+std::vector<Block> cluster;
+Block* block;       // That of the warp that is running.
+bool is_advancing;  // Whether any warp has done more in this round than wait.
 
 [[noreturn]] void fail(const char* fault) {
   std::fprintf(stderr, "emulator: block %u, thread %u: %s\n", blockIdx.x, threadIdx.x, fault);
@@ -73,15 +87,16 @@ void* block_shared_memory;
 
 // A lane hands over to the next, and the last to the scheduler.
 inline void wait(Waiting reason) {
-  Thread& thread = threads[threadIdx.x++];
+  Thread& thread = block->threads[threadIdx.x++];
   thread.waiting = reason;
-  switch_context(thread.context, threadIdx.x % 32 ? threads[threadIdx.x].context : scheduler);
+  switch_context(thread.context, threadIdx.x % 32 ? (&thread + 1)->context : scheduler);
 }
 
 void thread_main() {
   switch_context(threads[started_threads].context, scheduler);
   for (;;) {
     (*running_kernel)();
+    is_advancing = true;
     wait(Waiting::kForLaunch);
   }
 }
@@ -97,9 +112,10 @@ void thread_main() {
   if (!__builtin_setjmp(scheduler)) setcontext(&start);
 }
 
-// Runs a warp to its next block barrier. Returns false once it has left the kernel.
-bool run_warp(unsigned first) {
-  Thread* warp = &threads[first];
+// Runs a warp until it needs another.
+void run_warp(unsigned first) {
+  Thread* warp = &block->threads[first];
+  blockIdx = block->index;
   for (;;) {
     threadIdx.x = first;
     switch_context(scheduler, warp->context);
@@ -109,30 +125,66 @@ bool run_warp(unsigned first) {
         fail("the lanes of a warp wait for different things");
       }
     }
-    if (warp->waiting != Waiting::kForWarp) return warp->waiting == Waiting::kForBlock;
+    if (warp->waiting != Waiting::kForWarp) return;
     warp->instruction(lanes);
   }
 }
 
-void run_block(unsigned warps) {
-  for (unsigned at_barrier = warps; at_barrier;) {
-    at_barrier = 0;
-    for (unsigned i = 0; i < warps; ++i) {
-      at_barrier += run_warp(32 * ((blockIdx.x + blockIdx.y) % 2 ? warps - 1 - i : i));
+// Lets `count` threads go on if all are at that barrier.
+void open_barrier(Thread* first, unsigned count, Waiting barrier) {
+  for (unsigned i = 0; i < count; i += 32) {
+    if (first[i].waiting != barrier) return;
+  }
+  for (unsigned i = 0; i < count; i += 32) first[i].waiting = Waiting::kForTurn;
+  is_advancing = true;
+}
+
+void run_cluster() {
+  const unsigned size = blockDim.x, total = size * cluster.size();
+  const bool backwards = (cluster[0].index.x / cluster.size() + cluster[0].index.y) % 2;
+  for (is_advancing = true; std::exchange(is_advancing, false);) {
+    for (unsigned i = 0; i < total; i += 32) {
+      const unsigned first = backwards ? total - 32 - i : i;
+      block = &cluster[first / size];
+      if (threads[first].waiting == Waiting::kForTurn) run_warp(first % size);
     }
-    if (at_barrier % warps) fail("some warps left the kernel while others wait at a barrier");
+    for (const Block& each : cluster) open_barrier(each.threads, size, Waiting::kForBlock);
+    open_barrier(threads, total, Waiting::kForCluster);
+  }
+  for (unsigned i = 0; i < total; i += 32) {
+    if (threads[i].waiting != Waiting::kForLaunch) fail("warps wait for what cannot come");
   }
 }
 
 }  // namespace
 
-void* shared_memory() { return block_shared_memory; }
-void sync_block() { wait(Waiting::kForBlock); }
+void* shared_memory() { return block->shared; }
+void sync_block() { is_advancing = true, wait(Waiting::kForBlock); }
+void sync_cluster() { is_advancing = true, wait(Waiting::kForCluster); }
+
+void sync_group(int barrier, int count) {
+  auto& group = block->groups[barrier];
+  const int phase = group.phase;
+  __syncwarp();
+  if (threadIdx.x % 32 == 0 && (group.arrived += 32) == count) group = {0, phase + 1};
+  is_advancing = true;
+  do wait(Waiting::kForTurn);
+  while (group.phase == phase);
+}
+
+int block_in_cluster() { return block - cluster.data(); }
+ptrdiff_t distance_to_block(int other) { return cluster.at(other).shared - block->shared; }
+
+void wait_until(WarpInstruction holds, const Lane& lane) {
+  is_advancing = true, wait(Waiting::kForTurn);  // Others get ahead wherever they can.
+  while (!*with_warp(holds, lane)) wait(Waiting::kForTurn);
+  is_advancing = true;
+}
 
 const uint32_t* with_warp(WarpInstruction instruction, const Lane& lane) {
   if (reinterpret_cast<uintptr_t>(lane.address) % 16) fail("a matrix row is misaligned");
   Lane& own = lanes[threadIdx.x % 32] = lane;
-  threads[threadIdx.x].instruction = instruction;
+  block->threads[threadIdx.x].instruction = instruction;
   wait(Waiting::kForWarp);
   return own.out;
 }
@@ -142,15 +194,15 @@ void start_copy(void* shared, const void* global) {
     fail("an asynchronous copy is misaligned");
   }
   std::memset(shared, kPoison, 16);
-  Thread& thread = threads[threadIdx.x];
+  Thread& thread = block->threads[threadIdx.x];
   thread.copies.push_back({shared, global, thread.open_group});
 }
 
-void commit_copies() { ++threads[threadIdx.x].open_group; }
+void commit_copies() { ++block->threads[threadIdx.x].open_group; }
 
 void finish_copies(int pending_groups) {
-  auto& copies = threads[threadIdx.x].copies;
-  const int first_pending = threads[threadIdx.x].open_group - pending_groups;
+  auto& copies = block->threads[threadIdx.x].copies;
+  const int first_pending = block->threads[threadIdx.x].open_group - pending_groups;
   auto copy = copies.begin();
   for (; copy != copies.end() && copy->group < first_pending; ++copy) {
     copy->global ? std::memcpy(copy->shared, copy->global, 16) : std::memset(copy->shared, 0, 16);
@@ -166,34 +218,44 @@ int device_attribute(cudaDeviceAttr attribute) {
   };
   if (attribute == cudaDevAttrMultiProcessorCount) return setting("EMULATOR_MULTIPROCESSORS", 132);
   const int block_kib = setting("EMULATOR_SHARED_KIB", 227);
+  if (attribute == cudaDevAttrComputeCapabilityMajor) return block_kib == 227 ? 9 : 8;
   return 1024 * (attribute == cudaDevAttrMaxSharedMemoryPerBlockOptin ? block_kib : block_kib + 1);
 }
 
 cudaError_t run(const cudaLaunchConfig_t& config, const std::function<void()>& kernel) {
-  const unsigned size = config.blockDim.x;
+  const bool is_clustered =
+      config.numAttrs && config.attrs->id == cudaLaunchAttributeClusterDimension;
+  const unsigned size = config.blockDim.x,
+                 blocks = is_clustered ? config.attrs->val.clusterDim.x : 1;
   const int shared_bytes = config.dynamicSmemBytes;
   if (config.gridDim.x == 0 || config.gridDim.y == 0 || config.gridDim.y > 65535 || size == 0 ||
-      size % 32 || size > kMostThreads ||
+      size % 32 || size * blocks > kMostThreads || config.gridDim.x % blocks ||
       shared_bytes > device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)) {
     return cudaErrorInvalidValue;
   }
   const std::lock_guard turn(device);
-  for (; started_threads < size; ++started_threads) start_thread();
-  std::vector<uint4> shared((shared_bytes + 15) / 16);
-  block_shared_memory = shared.data();
+  for (; started_threads < size * blocks; ++started_threads) start_thread();
+  cluster.resize(blocks);
+  for (unsigned i = 0; i < blocks; ++i) {
+    cluster[i] = {{}, threads + i * size, new (kBoxAlignment) char[(shared_bytes + 15) / 16 * 16]};
+  }
   running_kernel = &kernel;
   gridDim = config.gridDim;
   blockDim = config.blockDim;
-  for (size_t index = 0; index < size_t{gridDim.x} * gridDim.y; ++index) {
-    blockIdx = dim3(index % gridDim.x, index / gridDim.x);
-    std::fill_n(static_cast<char*>(block_shared_memory), shared_bytes, kPoison);
-    for (unsigned i = 0; i < size; ++i) {
+  for (size_t index = 0; index < size_t{gridDim.x} * gridDim.y;) {
+    for (Block& each : cluster) {
+      each.index = dim3(index % gridDim.x, index / gridDim.x), ++index;
+      std::fill_n(each.shared, shared_bytes, kPoison);
+    }
+    for (unsigned i = 0; i < size * blocks; ++i) {
       threads[i].copies.clear();
       threads[i].open_group = 0;
       threads[i].instruction = nullptr;
+      threads[i].waiting = Waiting::kForTurn;
     }
-    run_block(size / 32);
+    run_cluster();
   }
+  for (Block& each : cluster) operator delete[](each.shared, kBoxAlignment);
   return cudaSuccess;
 }
 

@@ -21,6 +21,8 @@ __device__ inline Quad add_scaled(Quad x, float factor, const Quad& y) {
 
 constexpr float kLog2E = 1.4426950408889634f;
 
+__device__ inline float sigmoid(float x) { return ptx::reciprocal(1.0f + ptx::exp2(-kLog2E * x)); }
+
 template <class T>
 constexpr bool kIsBFloat16 = std::is_same_v<T, BFloat16>;
 template <class T>

@@ -14,7 +14,10 @@ namespace jax_rwkv {
 constexpr int kPortableSharedBytes = 99 * 1024;
 
 struct Device {
-  int multiprocessors, shared_bytes_per_block, shared_bytes_per_multiprocessor;
+  int multiprocessors, shared_bytes_per_block, shared_bytes_per_multiprocessor, generation;
+
+  // Whether it runs the kernels of the files named *_sm90a.cu.
+  bool is_hopper() const { return generation == 9; }
 
   // How many blocks run at once, for a kernel that takes as many registers as a thread can have.
   int resident_blocks(int threads, int shared_bytes) const {
@@ -35,12 +38,14 @@ inline cudaError_t query(Device& result) {
   read(result.multiprocessors, cudaDevAttrMultiProcessorCount);
   read(result.shared_bytes_per_block, cudaDevAttrMaxSharedMemoryPerBlockOptin);
   read(result.shared_bytes_per_multiprocessor, cudaDevAttrMaxSharedMemoryPerMultiprocessor);
+  read(result.generation, cudaDevAttrComputeCapabilityMajor);
   return status;
 }
 
 // With kEarly, the kernel may start while the one before it runs, which hides the gap between
 // them. It must call ptx::wait_for_previous_kernel before it touches that one's results.
-template <bool kEarly = false, class... Arguments>
+// kCluster consecutive blocks run at once, and can reach each other's shared memory.
+template <bool kEarly = false, int kCluster = 1, class... Arguments>
 cudaError_t launch(void (*kernel)(Arguments...), dim3 grid, int threads, int shared_bytes,
                    cudaStream_t stream, Arguments... arguments) {
   constexpr int kDefaultSharedBytes = 48 * 1024;
@@ -58,13 +63,18 @@ cudaError_t launch(void (*kernel)(Arguments...), dim3 grid, int threads, int sha
   config.blockDim = dim3(threads);
   config.dynamicSmemBytes = shared_bytes;
   config.stream = stream;
-  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
+  cudaLaunchAttribute attributes[2] = {};
+  config.attrs = attributes;
+  if constexpr (kCluster > 1) {
+    attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
+    attributes[config.numAttrs++].val.clusterDim = {kCluster, 1, 1};
+  }
   if constexpr (kEarly) {
     cudaFuncAttributes built;
     if (const cudaError_t status = cudaFuncGetAttributes(&built, kernel)) return status;
-    early.val.programmaticStreamSerializationAllowed = 1;
-    config.attrs = &early;
-    config.numAttrs = built.ptxVersion >= 90;  // Older code has no instruction to wait with.
+    attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[config.numAttrs].val.programmaticStreamSerializationAllowed = 1;
+    config.numAttrs += built.ptxVersion >= 90;  // Older code has no instruction to wait with.
   }
   return cudaLaunchKernelEx(&config, kernel, arguments...);
 }

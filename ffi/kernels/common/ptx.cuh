@@ -1,4 +1,4 @@
-// All inline PTX. tests/emulator holds a host twin of this file.
+// The inline PTX for every card. tests/emulator holds a host twin of this file.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -125,6 +125,12 @@ __device__ inline float log2(float x) {
   return result;
 }
 
+__device__ inline float square_root(float x) {
+  float result;
+  asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
 __device__ inline float reciprocal(float x) {
   float result;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
@@ -154,6 +160,11 @@ __device__ inline uint32_t fma_bfloat16(uint32_t x, uint32_t y, uint32_t z) {
   uint32_t pair;
   asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(x), "r"(y), "r"(z));
   return pair;
+}
+
+// As __syncthreads, but for the `threads`, whole warps, that name this barrier, from 1 to 15.
+__device__ inline void sync_group(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
 // Lets the stream's next kernel start now, if it was launched as an early one.

@@ -57,7 +57,7 @@ struct Channels {
   float at[kWidth];
 };
 
-__device__ inline float sigmoid(float x) { return ptx::reciprocal(1.0f + ptx::exp2(-kLog2E * x)); }
+using jax_rwkv::sigmoid;
 
 template <int kWidth>
 __device__ inline Channels<kWidth> sigmoid(const Channels<kWidth>& x) {

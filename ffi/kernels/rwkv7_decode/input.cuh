@@ -9,8 +9,6 @@ namespace jax_rwkv::rwkv7_decode {
 
 using mm8::RowTerms;
 
-__device__ inline float sigmoid(float x) { return ptx::reciprocal(1.0f + ptx::exp2(-kLog2E * x)); }
-
 __device__ inline float warp_sum(float x) {
 #pragma unroll
   for (int bit = 16; bit; bit /= 2) x += __shfl_xor_sync(kWholeWarp, x, bit);

@@ -31,9 +31,13 @@ enum cudaFuncAttribute {
   cudaFuncAttributeMaxDynamicSharedMemorySize,
   cudaFuncAttributePreferredSharedMemoryCarveout
 };
-enum cudaLaunchAttributeID { cudaLaunchAttributeProgrammaticStreamSerialization };
+enum cudaLaunchAttributeID {
+  cudaLaunchAttributeProgrammaticStreamSerialization,
+  cudaLaunchAttributeClusterDimension
+};
 enum cudaDeviceAttr {
   cudaDevAttrMultiProcessorCount,
+  cudaDevAttrComputeCapabilityMajor,
   cudaDevAttrMaxSharedMemoryPerBlockOptin,
   cudaDevAttrMaxSharedMemoryPerMultiprocessor,
 };
@@ -47,6 +51,9 @@ struct cudaLaunchAttribute {
   cudaLaunchAttributeID id;
   struct {
     int programmaticStreamSerializationAllowed;
+    struct {
+      unsigned x, y, z;
+    } clusterDim;
   } val;
 };
 
@@ -71,7 +78,20 @@ using WarpInstruction = void (*)(Lane* lanes);
 void* shared_memory();
 // Waits for all 32 lanes, runs the instruction once, and returns this lane's `out`.
 const uint32_t* with_warp(WarpInstruction instruction, const Lane& lane);
+// Lets the cluster's other warps run until the instruction gives a true `out`.
+void wait_until(WarpInstruction holds, const Lane& lane);
 void sync_block();
+void sync_group(int barrier, int threads);
+void sync_cluster();
+int block_in_cluster();
+ptrdiff_t distance_to_block(int block);
+
+// The same place in the shared memory of a block of the cluster.
+template <class T>
+T* in_block(int block, T* own) {
+  return reinterpret_cast<T*>(reinterpret_cast<char*>(own) + distance_to_block(block));
+}
+
 void start_copy(void* shared, const void* global_or_null);
 void commit_copies();
 void finish_copies(int pending_groups);
@@ -113,6 +133,15 @@ inline void sincospif(float x, float* sine, float* cosine) {
 template <class T>
 T __ldg(const T* address) {
   return *address;
+}
+
+template <class T>
+T __ldcs(const T* address) {
+  return *address;
+}
+template <class T>
+void __stcs(T* address, T value) {
+  *address = value;
 }
 
 inline void __syncthreads() { emulator::sync_block(); }

@@ -74,6 +74,7 @@ inline void prefetch_to_l2(const void*) {}
 
 inline float exp2(float x) { return emulator::flush(std::exp2(x)); }
 inline float log2(float x) { return std::log2(emulator::flush(x)); }
+inline float square_root(float x) { return std::sqrt(emulator::flush(x)); }
 inline float reciprocal(float x) { return emulator::flush(1.0f / emulator::flush(x)); }
 
 inline uint32_t pack_bfloat16(float low, float high) {
@@ -91,6 +92,8 @@ inline uint32_t fma_bfloat16(uint32_t x, uint32_t y, uint32_t z) {
   };
   return pack_bfloat16(half(0), half(16));
 }
+
+inline void sync_group(int barrier, int threads) { emulator::sync_group(barrier, threads); }
 
 // Kernels never overlap here.
 inline void release_next_kernel() {}
