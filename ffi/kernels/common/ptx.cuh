@@ -101,6 +101,14 @@ __device__ inline void copy_streaming(void* shared, const void* global, bool rea
                : "memory");
 }
 
+// As copy_async, for 4 bytes.
+__device__ inline void copy_word_async(void* shared, const void* global, bool read) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
+               :
+               : "r"(shared_address(shared)), "l"(global), "r"(read ? 4 : 0)
+               : "memory");
+}
+
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for this thread's committed groups of copies, but for the newest kPending.

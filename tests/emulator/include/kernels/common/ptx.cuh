@@ -65,6 +65,9 @@ inline void copy_async(void* shared, const void* global, bool read) {
 inline void copy_streaming(void* shared, const void* global, bool read) {
   copy_async(shared, global, read);
 }
+inline void copy_word_async(void* shared, const void* global, bool read) {
+  read ? std::memcpy(shared, global, 4) : std::memset(shared, 0, 4);
+}
 inline void commit_copies() { emulator::commit_copies(); }
 template <int kPending>
 void wait_for_copies() {
