@@ -7,6 +7,9 @@ import jax
 from flax import nnx
 from jax.typing import ArrayLike
 
+from jax_rwkv import Implementation
+from jax_rwkv.nn import Block
+
 
 class Network(Protocol):
     """An `nnx.Module` with these members. `RWKV` is one. See docs/layers.md."""
@@ -44,3 +47,10 @@ def check_network(
         f"{owner}: model must be an RWKV, or a Network as in docs/layers.md; got "
         f"{type(model).__name__}, which {fault}."
     )
+
+
+def implementation_of(model: Any) -> Implementation | None:
+    """What the model's blocks were asked to run on. The kernels around them follow that."""
+    blocks = (layer for _, layer in nnx.iter_modules(model) if isinstance(layer, Block))
+    asked: Implementation | None = next((block.implementation for block in blocks), None)
+    return "xla" if asked == "reference" else asked

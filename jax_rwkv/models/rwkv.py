@@ -30,6 +30,7 @@ from jax_rwkv.nn import (
     zero_padding,
 )
 from jax_rwkv.ops import checks
+from jax_rwkv.ops.embedding import embed
 
 State = tuple[BlockState, ...]
 EMBEDDING_RANGE = 1e-4
@@ -200,12 +201,12 @@ class RWKV(nnx.Module):
         return zero_padding(self.ln_out(x), flags.mask), state
 
     def _embed(self, tokens: jax.Array) -> jax.Array:
-        ids = tokens.astype(int)  # Wide enough to compare with the vocabulary size.
-        valid = (ids >= 0) & (ids < self.config.vocab_size)
-        # Left to itself, indexing would wrap a negative id to a real token.
-        embed = sharding.for_use(self, only="emb").emb
-        rows = embed(jnp.where(valid, ids, 0), out_sharding=row_sharding(tokens))
-        return jnp.where(valid[..., None], rows, jnp.nan)
+        return embed(
+            sharding.for_use(self, only="emb").emb.embedding[...],
+            tokens,
+            out_sharding=row_sharding(tokens),
+            implementation=self.blocks[0].implementation,
+        )
 
     def _block_call(self) -> Callable[..., Any]:
         if self.remat:

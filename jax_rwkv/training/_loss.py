@@ -9,7 +9,7 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 from jax_rwkv import cross_entropy, sharding
-from jax_rwkv.models import Network, check_network
+from jax_rwkv.models import Network, check_network, implementation_of
 from jax_rwkv.tokenizer import END_OF_TEXT
 
 BIAS_CHANNELS = 8  # One would do, but a GPU's fast products need multiples of 8.
@@ -57,7 +57,11 @@ def of_features(
     model: Any, features: jax.Array, targets: jax.Array, weights: Any, penalty: Any = 0.0
 ) -> jax.Array:
     features, kernel = _as_product(features, sharding.for_use(model, only="head").head)
-    return cross_entropy(features, kernel, targets, weights, max_logit_penalty=penalty)
+    # Not "cuda", which would gather a vocabulary that is split over a mesh.
+    implementation: Any = "xla" if implementation_of(model) == "xla" else None
+    return cross_entropy(
+        features, kernel, targets, weights, max_logit_penalty=penalty, implementation=implementation
+    )
 
 
 def _pads_inside(tokens: Any) -> Any:

@@ -1,6 +1,7 @@
 """The training step."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,19 +13,26 @@ from jax.typing import ArrayLike
 
 from jax_rwkv import sharding
 from jax_rwkv.data import Batch
-from jax_rwkv.models import Network, check_network
+from jax_rwkv.models import Network, check_network, implementation_of
 from jax_rwkv.nn import checked_size
 from jax_rwkv.training import _loss, _rows
-from jax_rwkv.training._optimizer import Recipe, in_float32, widened
-from jax_rwkv.training._stacks import Stacks
+from jax_rwkv.training._halves import Halves
+from jax_rwkv.training._optimizer import Recipe, in_float32, in_one_pass, widened
 
-# On products this large cuBLAS is as fast, and tuning Triton's would be most of the compilation.
-# Merging products of different blocks, as XLA does where their states are all zeros, only copies.
-GPU_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_dot_merger_threshold_mb": 0}
+GPU_OPTIONS = {
+    # On products this large cuBLAS is as fast, and tuning Triton's takes long.
+    "xla_gpu_enable_triton_gemm": False,
+    # cuBLAS's own choices are as fast as timed ones, and round alike in every compilation.
+    "xla_gpu_autotune_level": 0,
+    # Merging products of different blocks, as XLA does where their states are zeros, only copies.
+    "xla_gpu_dot_merger_threshold_mb": 0,
+}
 # What a network's own layers change in a call: dropout's counter and a batch norm's means.
 CARRIED = nnx.Any(nnx.RngCount, nnx.BatchStat)
 
 Learned = dict[str, Any]
+# From gradients, moments, parameters, low bits and whether to step, to the middle three and a norm.
+Update = Callable[[Any, Any, Any, Any, jax.Array], tuple[Any, Any, Any, jax.Array]]
 
 
 def compiler_options() -> dict[str, Any] | None:
@@ -43,7 +51,6 @@ class Trainer:
       max_logit_penalty: as for `loss`.
 
     Attributes:
-      learned: all that a step changes: those parameters and the optimiser's moments.
       gradient_norm: of the latest step, before clipping.
     """
 
@@ -71,23 +78,37 @@ class Trainer:
         parameters, carried, self._frozen = map(nnx.to_pure_dict, states)
         if not parameters:
             raise ValueError(f"Trainer: the filter {trainable!r} selects nothing in the model.")
-        stacks = Stacks(parameters) if isinstance(optimizer, Recipe) and mesh is None else None
+        is_fused = isinstance(optimizer, Recipe) and mesh is None and optimizer.fits(parameters)
+        update: Update = functools.partial(in_one_pass, optimizer, implementation_of(module))
         optimizer = in_float32(optimizer)
-        self.learned: Learned = {
+        if not is_fused:
+            update = functools.partial(_through_optax, optimizer)
+        self._halves = Halves(module if is_fused else None, parameters)
+        self.learned = {
             "parameters": parameters,
             "moments": _initial_moments(optimizer, parameters, mesh),
             **({"carried": carried} if carried else {}),
         }
 
-        step: Any = functools.partial(_step, graph, optimizer, stacks, max_logit_penalty)
+        step: Any = functools.partial(_step, graph, update, max_logit_penalty)
         results = None
         if mesh is not None:
             whole = NamedSharding(mesh, PartitionSpec())
-            results = jax.tree.map(lambda x: x.sharding, self.learned), whole, whole
+            results = jax.tree.map(lambda x: x.sharding, self.learned), whole, whole, whole
             step = jax.sharding.auto_axes(step, out_sharding=results)
         self._step = jax.jit(
-            step, donate_argnums=0, out_shardings=results, compiler_options=compiler_options()
+            step, donate_argnums=(0, 1), out_shardings=results, compiler_options=compiler_options()
         )
+
+    @property
+    def learned(self) -> Learned:
+        """All that a step changes: the parameters and the optimiser's moments."""
+        self._halves.join(self._learned["parameters"])
+        return self._learned
+
+    @learned.setter
+    def learned(self, learned: Learned) -> None:
+        self._learned, self._halves.low_bits = learned, {}
 
     def step(self, batch: Batch | ArrayLike) -> jax.Array:
         """Learns from a `Batch`, or from tokens [B, T + 1] as `loss` reads them.
@@ -96,7 +117,8 @@ class Trainer:
         step changes nothing. Each of several processes passes its `share` of the batch.
         """
         loss: jax.Array
-        self.learned, loss, self.gradient_norm = self._step(*self._arguments(batch))
+        results = self._step(*self._arguments(batch))
+        self._learned, self._halves.low_bits, loss, self.gradient_norm = results
         return loss
 
     def compile(self, batch: Batch | ArrayLike) -> jax.stages.Compiled:
@@ -117,7 +139,9 @@ class Trainer:
         return _rows.complete(batch, self._model.head.out_features)
 
     def _arguments(self, batch: Batch | ArrayLike) -> tuple[Any, ...]:
-        return self.learned, self._rows.place(self._checked(batch), self._accumulate), self._frozen
+        rows = self._rows.place(self._checked(batch), self._accumulate)
+        self._halves.split(self._learned["parameters"])
+        return self._learned, self._halves.low_bits, rows, self._frozen
 
 
 def _initial_moments(
@@ -140,15 +164,30 @@ def _initial_moments(
     return jax.jit(optimizer.init, out_shardings=layouts)(parameters)
 
 
+def _through_optax(
+    optimizer: optax.GradientTransformation,
+    gradients: Any,
+    moments: Any,
+    parameters: Any,
+    low_bits: Any,
+    may_change: jax.Array,
+) -> tuple[Any, Any, Any, jax.Array]:
+    norm = optax.tree.norm(widened(gradients))
+    updates, changed = optimizer.update(gradients, moments, parameters)
+    after = changed, optax.apply_updates(parameters, updates)
+    after = optax.tree.where(may_change & jnp.isfinite(norm), after, (moments, parameters))
+    return *after, low_bits, norm
+
+
 def _step(
     graph: nnx.GraphDef[Any],
-    optimizer: optax.GradientTransformation,
-    stacks: Stacks | None,
+    update: Update,
     max_logit_penalty: float,
     learned: Learned,
+    low_bits: Any,
     pieces: Any,
     frozen: Any,
-) -> tuple[Learned, jax.Array, jax.Array]:
+) -> tuple[Learned, Any, jax.Array, jax.Array]:
     parameters, carried = learned["parameters"], learned.get("carried", {})
     total = pieces.weights.sum()
 
@@ -173,13 +212,12 @@ def _step(
         (gradients, carried), losses = jax.lax.scan(add_piece, start, pieces)
         loss = losses.sum()
 
-    if stacks is not None:
-        gradients, learned = stacks.stack((gradients, learned))
-    parameters, norm = learned["parameters"], optax.tree.norm(widened(gradients))
-    updates, moments = optimizer.update(gradients, learned["moments"], parameters)
-    after = {"parameters": optax.apply_updates(parameters, updates), "moments": moments}
-    after |= {"carried": carried} if carried else {}
     # The old values are donated, so this is the last chance to keep NaN out of them.
-    finite = jnp.isfinite(loss) & jnp.isfinite(norm)
-    after = optax.tree.where(finite, after, learned)
-    return after if stacks is None else stacks.unstack(after), loss, norm
+    moments, parameters, low_bits, norm = update(
+        gradients, learned["moments"], parameters, low_bits, jnp.isfinite(loss)
+    )
+    after = {"parameters": parameters, "moments": moments}
+    if carried:
+        is_finite = jnp.isfinite(loss) & jnp.isfinite(norm)
+        after["carried"] = optax.tree.where(is_finite, carried, learned["carried"])
+    return after, low_bits, loss, norm

@@ -11,7 +11,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
 
 from jax_rwkv import cross_entropy
 
-from .harness import assert_close
+from .harness import assert_close, compile_for
 
 PENALTY = 0.05  # Large enough for a wrong one to show.
 BOUNDS = {"float32": 1e-5, "bfloat16": 6e-3, "float16": 6e-3}
@@ -59,7 +59,7 @@ def check(actual, expected, dtype="float32"):
 
 
 @pytest.mark.parametrize("dtype", BOUNDS)
-@pytest.mark.parametrize("implementation", [None, "reference"])
+@pytest.mark.parametrize("implementation", ["cuda", "xla", "reference"])
 def test_the_value_and_every_gradient(implementation, dtype):
     arguments = make(dtype=dtype)
     check(with_gradients(implementation=implementation)(*arguments), oracle(*arguments), dtype)
@@ -74,17 +74,33 @@ def test_any_leading_axes_and_no_weights(rows):
     assert_close(gradient, d_features, 1e-5, "features")
 
 
-def test_huge_logits_and_a_tie_for_the_largest():
+@pytest.mark.sanitize
+@pytest.mark.parametrize(("vocabulary", "dtype"), [(50_004, "bfloat16"), (12_301, "float32")])
+def test_the_kernel_on_rows_that_its_registers_do_not_hold(vocabulary, dtype):
+    features, kernel, targets, weights = make((4,), 4, vocabulary, dtype)
+    targets[0] = vocabulary - 1
+    arguments = features, kernel, targets, weights
+    expected, handlers = oracle(*arguments), ["jax_rwkv_cross_entropy"]
+    function = compile_for(with_gradients(implementation="cuda"), *arguments, targets=handlers)
+    check(function(*arguments), expected, dtype)
+    value = cross_entropy(*arguments, implementation="cuda")
+    assert float(value) == pytest.approx(expected[0], rel=1e-5)
+
+
+@pytest.mark.parametrize("implementation", ["cuda", "xla"])
+def test_huge_logits_and_a_tie_for_the_largest(implementation):
     features, kernel, targets, weights = make()
     features = np.round(features * 300)  # The products are then exact, and so are the ties.
     kernel = np.tile(np.round(kernel[:, :20] * 8) / 8, 2)
     arguments = features, kernel, targets, weights
-    check(with_gradients()(*arguments), oracle(*arguments))
+    check(with_gradients(implementation=implementation)(*arguments), oracle(*arguments))
 
 
-def test_what_counts_and_what_shows_as_nan():
+@pytest.mark.parametrize("implementation", ["cuda", "xla"])
+def test_what_counts_and_what_shows_as_nan(implementation):
     features, kernel, targets, weights = make()
-    expected, function = oracle(features, kernel, targets, weights), with_gradients()
+    expected = oracle(features, kernel, targets, weights)
+    function = with_gradients(implementation=implementation)
     features[targets < 0] = weights[targets < 0] = np.nan
     check(function(features, kernel, targets, weights), expected)
     for nothing in ((0 * targets - 1, weights), (targets, np.zeros_like(weights))):
@@ -120,7 +136,8 @@ def test_vmap(shared_kernel):
     stacked = [np.stack(x) for x in zip(*rows, strict=True)]
     if shared_kernel:
         stacked[1] = rows[1][1] = rows[0][1]
-    results = jax.vmap(with_gradients(), (0, None if shared_kernel else 0, 0, 0))(*stacked)
+    function = with_gradients(implementation="cuda")
+    results = jax.vmap(function, (0, None if shared_kernel else 0, 0, 0))(*stacked)
     for i, arguments in enumerate(rows):
         check(jax.tree.map(lambda x, i=i: x[i], results), oracle(*arguments))
 
@@ -132,7 +149,7 @@ def test_forward_mode_and_second_derivatives_with_a_traced_penalty():
     @jax.jit
     def changes(penalty):
         def loss(x):
-            return cross_entropy(x, *rest, max_logit_penalty=penalty)
+            return cross_entropy(x, *rest, max_logit_penalty=penalty, implementation="cuda")
 
         return [jax.jvp(f, [features], [direction])[1] for f in (loss, jax.grad(loss))]
 
@@ -171,7 +188,8 @@ def test_rows_and_vocabulary_split_over_a_mesh(mode, shape, rows):
         @partial(jax.shard_map, mesh=mesh, in_specs=specs, out_specs=P())
         def function(features, kernel, targets, weights):
             own = jnp.where(targets >= 0, weights, 0).sum()
-            mean = cross_entropy(features, kernel, targets, weights, max_logit_penalty=PENALTY)
+            options = {"max_logit_penalty": PENALTY, "implementation": "cuda"}
+            mean = cross_entropy(features, kernel, targets, weights, **options)
             return jax.lax.psum(mean * own, "rows") / jax.lax.psum(own, "rows")
 
     placed = jax.device_put(arguments, tuple(NamedSharding(mesh, spec) for spec in specs))

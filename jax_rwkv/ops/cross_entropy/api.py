@@ -10,14 +10,15 @@ from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
-from jax_rwkv._binding import Backend, Backends, common_placement
+from jax_rwkv._binding import Backend, Backends, common_placement, dispatch
 from jax_rwkv._binding.dispatch import Implementation, Plan
 from jax_rwkv.ops import checks
-from jax_rwkv.ops.cross_entropy import reference, xla
+from jax_rwkv.ops.cross_entropy import cuda, reference, xla
 
 OP = "cross_entropy"
 _TOTAL = Backends(
     OP,
+    Backend("cuda", cuda.total, "cuda", dispatch.dtype_limit),
     Backend("xla", lambda *operands: [xla.total(*operands)]),
     Backend("reference", lambda *operands: [reference.total(*operands)]),
 )
@@ -49,7 +50,8 @@ def cross_entropy(
         weights: [...], bool or numbers from 0. By default the rows count alike.
         max_logit_penalty: adds the gradient of the weighted mean of `penalty * z**2 / 2`, where z
             is a row's largest logit, and leaves the value as it is. 1e-4 is RWKV's L2Wrap.
-        implementation: "xla" or None for the loop over pieces; "reference" holds all the logits.
+        implementation: "cuda" and "xla" loop over pieces; "reference" holds all the logits. On
+            a mesh, outside `shard_map`, None is "xla", which can split the vocabulary.
 
     Returns:
         A float32 scalar (float64 for float64 inputs). It is 0 if no row has any weight.
@@ -60,9 +62,17 @@ def cross_entropy(
     targets = _checked_targets(targets, rows, kernel.shape[1])
     weights = None if weights is None else _checked_weights(weights, rows)
     penalty = _checked_penalty(max_logit_penalty, wide)
-    plan = _TOTAL.plan(implementation)
+    if implementation is None and _is_left_to_xla(features, kernel):
+        implementation = "xla"
+    plan = _TOTAL.plan(implementation, features.dtype)
     loss: Array = _on_any_mesh(features, kernel, targets, weights, penalty, plan=plan)
     return loss
+
+
+def _is_left_to_xla(*arrays: Array) -> bool:
+    """Whether they are on a mesh, along whose axes XLA may have split the vocabulary."""
+    meshes = (jax.typeof(x).sharding.mesh for x in arrays)
+    return any(m.shape[axis] > 1 for m in meshes for axis in (*m.auto_axes, *m.explicit_axes))
 
 
 def _checked_kernel(kernel: ArrayLike, features: Array) -> Array:

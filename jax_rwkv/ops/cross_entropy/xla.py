@@ -4,6 +4,7 @@ The result is a scalar, so a piece's gradients are taken while its logits are at
 three products in all, as if the logits had been kept.
 """
 
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,13 +12,43 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
+from jax.typing import DTypeLike
 
-FEWEST_PIECES = 8
+FEWEST_PIECES = 4  # Each reads and writes the kernel's gradient.
 MOST_LOGITS_PER_DEVICE = 2**28  # 1 GiB.
+
+OfLogits = Callable[..., Sequence[Array]]  # Such as `losses_and_slopes`.
+
+
+def losses_and_slopes(
+    logits: Array, targets: Array, shares: Array, penalty: Array | None, *, dtype: DTypeLike | None
+) -> list[Array]:
+    """Each row's loss and, unless `dtype` is None, the total's gradient for the logits."""
+    # Products with masks, since a gather or a scatter would not split over a sharded vocabulary,
+    # and a scan would hoist the constants of `jnp.where` as arrays of the logits' size.
+    count, wide = logits.shape[-1], logits.dtype
+    ids = lax.expand_dims(jnp.arange(count, dtype=targets.dtype), range(targets.ndim))
+    is_target = (ids == targets[..., None]).astype(wide)
+    largest = logits.max(-1, keepdims=True)
+    log_norm = jnp.log(jnp.exp(logits - largest).sum(-1, keepdims=True))
+    losses = log_norm[..., 0] + (largest[..., 0] - (logits * is_target).sum(-1))
+    if dtype is None:
+        return [losses]
+    slopes = jnp.exp(logits - largest - log_norm) - is_target
+    if penalty is not None:
+        from_end = (logits == largest).astype(ids.dtype) * (count - ids)
+        is_first_largest = ids == count - from_end.max(-1, keepdims=True)
+        slopes += is_first_largest.astype(wide) * (penalty[..., None] * largest)
+    return [losses, (slopes * shares[..., None]).astype(dtype)]
 
 
 def total(
-    features: Array, kernel: Array, targets: Array, shares: Array, penalty: Array | None
+    features: Array,
+    kernel: Array,
+    targets: Array,
+    shares: Array,
+    penalty: Array | None,
+    of_logits: OfLogits = losses_and_slopes,
 ) -> Array:
     """As `reference.total`."""
     axis, count = targets.ndim - 1, FEWEST_PIECES
@@ -35,7 +66,7 @@ def total(
         shape = (*x.shape[:axis], x.shape[axis] // count, count, *x.shape[axis + 1 :])
         return jnp.moveaxis(x.reshape(shape), axis + 1, 0)
 
-    result: Array = _total(kernel, penalty, *map(in_pieces, (features, targets, shares)))
+    result: Array = _total(of_logits, kernel, penalty, *map(in_pieces, (features, targets, shares)))
     return result
 
 
@@ -44,39 +75,19 @@ def _product(subscripts: str, x: Array, y: Array, *, like: Array, wide: Any) -> 
     return jnp.einsum(subscripts, x, y, precision=precision, preferred_element_type=wide)
 
 
-def losses_and_slopes(
-    logits: Array, targets: Array, shares: Array, penalty: Array | None
-) -> tuple[Array, Array]:
-    """Each row's loss, and the total's gradient for the logits."""
-    # Products with masks, since a gather or a scatter would not split over a sharded vocabulary,
-    # and a scan would hoist the constants of `jnp.where` as arrays of the logits' size.
-    count, wide = logits.shape[-1], logits.dtype
-    ids = lax.expand_dims(jnp.arange(count, dtype=targets.dtype), range(targets.ndim))
-    is_target = (ids == targets[..., None]).astype(wide)
-    largest = logits.max(-1, keepdims=True)
-    log_norm = jnp.log(jnp.exp(logits - largest).sum(-1, keepdims=True))
-    losses = log_norm[..., 0] + (largest[..., 0] - (logits * is_target).sum(-1))
-    slopes = jnp.exp(logits - largest - log_norm) - is_target
-    if penalty is not None:
-        from_end = (logits == largest).astype(ids.dtype) * (count - ids)
-        is_first_largest = ids == count - from_end.max(-1, keepdims=True)
-        slopes += is_first_largest.astype(wide) * (penalty * largest)
-    return losses, slopes * shares[..., None]
-
-
-@jax.custom_jvp
-def _total(kernel: Array, penalty: Array | None, *pieces: Array) -> Array:
-    losses, _, _ = _sweep(kernel, penalty, *pieces, for_kernel=False, for_features=False)
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _total(of_logits: OfLogits, kernel: Array, penalty: Array | None, *pieces: Array) -> Array:
+    losses, _, _ = _sweep(of_logits, kernel, penalty, *pieces, for_kernel=False, for_features=False)
     return (pieces[-1] * losses).sum()
 
 
 @partial(_total.defjvp, symbolic_zeros=True)
-def _total_with_change(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _total_with_change(of_logits: OfLogits, primals: Any, tangents: Any) -> tuple[Array, Array]:
     d_kernel, _, d_features, _, d_shares = (
         None if isinstance(tangent, SymbolicZero) else tangent for tangent in tangents
     )
     gradients = losses, _, _ = _sweep(
-        *primals, for_kernel=d_kernel is not None, for_features=d_features is not None
+        of_logits, *primals, for_kernel=d_kernel is not None, for_features=d_features is not None
     )
     value = (primals[-1] * losses).sum()
     changes = (
@@ -88,6 +99,7 @@ def _total_with_change(primals: Any, tangents: Any) -> tuple[Array, Array]:
 
 
 def _sweep(
+    of_logits: OfLogits,
     kernel: Array,
     penalty: Array | None,
     features: Array,
@@ -105,12 +117,13 @@ def _sweep(
     def add_piece(of_kernel: Any, piece: tuple[Array, Array, Array]) -> tuple[Any, Any]:
         features, targets, shares = piece
         logits = product("...c,cv->...v", features, kernel)
-        losses, slopes = losses_and_slopes(logits, targets, shares, penalty)
-        slopes, of_features = slopes.astype(narrow), None
+        penalties = None if penalty is None else jnp.full_like(shares, penalty)
+        dtype, of_features = narrow if for_kernel or for_features else None, None
+        losses, *slopes = of_logits(logits, targets, shares, penalties, dtype=dtype)
         if for_kernel:
-            of_kernel += product("...c,...v->cv", features.astype(narrow), slopes)
+            of_kernel += product("...c,...v->cv", features.astype(narrow), slopes[0])
         if for_features:
-            of_features = product("...v,cv->...c", slopes, kernel.astype(narrow))
+            of_features = product("...v,cv->...c", slopes[0], kernel.astype(narrow))
         return of_kernel, (losses, of_features)
 
     start = jnp.zeros_like(kernel, wide) if for_kernel else None
