@@ -36,11 +36,17 @@ def _op(kernel, function, oracle, inputs, outputs, sizes, float32=(), **fields):
     )
 
 
-def _norm_and_mix(shares, with_standard, implementation, **given):
-    given = dict.fromkeys(("update", "mask", "reset")) | given | {"shares": tuple(shares)}
-    options = {"with_standard": with_standard, "implementation": implementation}
-    mixed = fused.norm_and_mix(fused.MixOperands(**given), dtype=shares.dtype, **options)
-    return jax.tree.leaves(mixed)
+def _norm_and_mix(shares, x, with_standard, implementation, update=None, **given):
+    stream = fused.Stream.of(x, shares.dtype)
+    stream = stream if update is None else stream.plus(update)
+    given = dict.fromkeys(("mask", "reset")) | given | {"shares": tuple(shares)}
+    mixed = fused.norm_and_mix(
+        fused.MixOperands(*stream, **given),
+        split_anew=len(shares) > 1,
+        with_standard=with_standard,
+        implementation=implementation,
+    )
+    return jax.tree.leaves(mixed._replace(stream=mixed.stream.total()))
 
 
 def _mix_op(name, mixes, with_standard=False):

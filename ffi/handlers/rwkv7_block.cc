@@ -66,7 +66,8 @@ struct MixLayout : Layout {
                call.size("channels", call.peek(0), -1), type, any_parameter),
         mixes(mixes),
         per_row{ffi::F32, int64_t{extent.rows} * extent.channels},
-        per_token{ffi::F32, tokens, 4} {
+        per_token{ffi::F32, tokens, 4},
+        coarse{ffi::BF16, tensor.elements} {
     const int width = norm_channels_per_thread(extent.channels);
     call.require(extent.channels % 8 == 0 && extent.channels <= width * kMaxNormThreads,
                  "the channels must be a multiple of 8 up to ", width * kMaxNormThreads, "; got ",
@@ -85,16 +86,20 @@ struct MixLayout : Layout {
     std::fill(work.parameters + 2 + mixes, std::end(work.parameters), work.parameters[0]);
   }
 
+  Stream read_stream(const Buffers& from, bool is_optional = false) const {
+    return {from.next("the coarse part", is_optional ? coarse.optional() : coarse),
+            from.next("the rest", is_optional ? tensor.optional() : tensor)};
+  }
+
   MixResults read_results(const Buffers& from) const {
-    MixResults results{from.next<float>("the carried token", per_row),
-                       from.next<float>("the sum", wide.optional()),
+    MixResults results{from.next<float>("the carried token", per_row), read_stream(from, true),
                        from.next("the standard tokens", tensor.optional())};
     for (int i = 0; i < mixes; ++i) results.mixed[i] = from.next("a mix", tensor);
     return results;
   }
 
   int mixes;
-  Expected per_row, per_token;
+  Expected per_row, per_token, coarse;
 };
 
 int count_mixes(Call& call) {
@@ -104,38 +109,38 @@ int count_mixes(Call& call) {
   return mixes;
 }
 
-// (x, update, carried, mask, reset, scale, bias, *shares)
-// -> (carried, sum, standard, *mixed, factors)
+// (coarse, rest, carried, mask, reset, scale, bias, *shares)
+// -> (carried, coarse, rest, standard, *mixed, factors)
 void mix(Call& call) {
   const int mixes = count_mixes(call);
-  if (!call.require_counts(7 + mixes, 4 + mixes)) return;
-  const MixLayout layout(call, mixes, call.peek_result(3).element_type(), call.peek(5));
-  const MixInputs inputs{call.operand<float>("x", layout.wide),
-                         call.operand("update", layout.tensor.optional()),
-                         call.attribute<float>("eps")};
+  if (!call.require_counts(7 + mixes, 5 + mixes)) return;
+  const MixLayout layout(call, mixes, call.peek(1).element_type(), call.peek(5));
+  const Stream given = layout.read_stream({call, false});
+  const float eps = call.attribute<float>("eps");
   MixCall work = layout.read_shift(call);
   layout.read_norm_and_shares(call, work);
   const MixResults results = layout.read_results({call, true});
+  call.require(!results.stream.coarse == !results.stream.rest, "a stream has two parts or none");
   float* factors = call.result<float>("factors", layout.per_token.optional());
   call.enqueue(
-      [&](cudaStream_t stream) { return mix_forward(work, inputs, results, factors, stream); });
+      [&](cudaStream_t stream) { return mix_forward(work, given, eps, results, factors, stream); });
 }
 
 // (standard, factors, carried, mask, reset, *cotangents, scale, bias, *shares)
-// -> (dx, dupdate, dcarried, sums)
+// -> (dcoarse, drest, dcarried, sums)
 void mix_gradients(Call& call) {
   const int mixes = count_mixes(call);
-  if (!call.require_counts(10 + 2 * mixes, 4)) return;
-  const MixLayout layout(call, mixes, call.peek(0).element_type(), call.peek(8 + mixes));
+  if (!call.require_counts(11 + 2 * mixes, 4)) return;
+  const MixLayout layout(call, mixes, call.peek(0).element_type(), call.peek(9 + mixes));
   call.require(layout.parameter.type == ffi::F32, "parameters must be F32");
   const MixRecord record{call.operand("the standard tokens", layout.tensor),
                          call.operand<float>("factors", layout.per_token)};
   MixCall work = layout.read_shift(call);
   const MixResults cotangents = layout.read_results({call, false});
   layout.read_norm_and_shares(call, work);
-  const MixGradients gradients{
-      call.result<float>("dx", layout.wide), call.result("dupdate", layout.tensor.optional()),
-      call.result<float>("dcarried", layout.per_row), layout.sums(call, 2 + mixes)};
+  const MixGradients gradients{layout.read_stream({call, true}),
+                               call.result<float>("dcarried", layout.per_row),
+                               layout.sums(call, 2 + mixes)};
   call.enqueue([&](cudaStream_t stream) {
     return mix_backward(work, record, cotangents, gradients, stream);
   });

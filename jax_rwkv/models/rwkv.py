@@ -22,7 +22,6 @@ from jax_rwkv.nn import (
     LayerNorm,
     LogicalAxes,
     Numerics,
-    Stream,
     float_dtype,
     orthogonal,
     row_sharding,
@@ -31,6 +30,7 @@ from jax_rwkv.nn import (
 )
 from jax_rwkv.ops import checks
 from jax_rwkv.ops.embedding import embed
+from jax_rwkv.ops.rwkv7_block import Stream
 
 State = tuple[BlockState, ...]
 EMBEDDING_RANGE = 1e-4
@@ -59,8 +59,8 @@ class RWKV(nnx.Module):
 
     Args:
       config: the architecture.
-      dtype: of matrix products and of the WKV op's inputs. The residual stream, the norms, the
-        decay, the state and the logits are float32 whatever it is.
+      dtype: of matrix products and of the WKV op's inputs. The norms, the decay, the state and
+        the logits are float32 whatever it is, and the residual stream is never rounded to it.
       param_dtype: of the stored parameters.
       implementation: passed to the ops.
       scan_layers: run sequences through the blocks in a `lax.scan`, which compiles in a time that
@@ -218,9 +218,9 @@ class RWKV(nnx.Module):
         # Nor would a pool stay in place.
         scan = self.scan_layers and x.shape[1] > 1 and len(self.blocks) > 2 and flags.slots is None
         run = self._scan_blocks if scan else self._loop_blocks
-        if self.remat or not self.blocks[0].takes_stream:  # A stream is more to keep than its sum.
+        if not self.blocks[0].takes_stream:
             return run(x, state, flags)
-        stream, state = run(Stream.of(x), state, flags)
+        stream, state = run(Stream.of(x, self.blocks[0].numerics.dtype), state, flags)
         return stream.total(), state
 
     def _loop_blocks(self, x: Any, state: State, flags: Flags) -> tuple[Any, State]:

@@ -27,7 +27,6 @@ from jax_rwkv.nn._numerics import (
 from jax_rwkv.nn._sequence import (
     BlockState,
     Flags as Flags,
-    Stream as Stream,
     TimeMixState,
     zero_padding as zero_padding,
 )

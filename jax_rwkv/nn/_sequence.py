@@ -25,24 +25,6 @@ class TimeMixState(NamedTuple):
     wkv: jax.Array
 
 
-class Stream(NamedTuple):
-    """The residual stream between blocks, whose last sum is left to the next norm's kernel."""
-
-    x: jax.Array  # float32 [B, T, C]; padding may hold anything.
-    update: jax.Array | None
-
-    @classmethod
-    def of(cls, x: jax.Array) -> Self:
-        return cls(x.astype(jnp.float32), None)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.x.shape
-
-    def total(self) -> jax.Array:
-        return self.x if self.update is None else self.x + self.update.astype(self.x.dtype)
-
-
 class Flags(NamedTuple):
     """A call's `mask` and `reset`, bool [B, T]. `reset` is False on padding."""
 

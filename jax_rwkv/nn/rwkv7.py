@@ -19,12 +19,12 @@ from jax_rwkv.nn._numerics import HeadNorm, LayerNorm, orthogonal, squared_relu
 from jax_rwkv.nn._sequence import (
     BlockState,
     Flags,
-    Stream,
     TimeMixState,
     weigh_previous,
     zero_padding,
 )
 from jax_rwkv.ops import rwkv7_block as fused
+from jax_rwkv.ops.rwkv7_block import Stream
 
 __all__ = ["Block", "ChannelMix", "TimeMix"]
 
@@ -38,6 +38,15 @@ ByPath = Mapping[str, jax.Array]
 
 def _paths(v_first: jax.Array | None) -> list[str]:
     return [path for path in LOW_RANK if path != "v" or v_first is not None]
+
+
+@jax.custom_jvp
+def _with_stored_cotangent(x: jax.Array) -> jax.Array:
+    """x. XLA would otherwise compute its cotangent anew for each use, in slow kernels."""
+    return x
+
+
+_with_stored_cotangent.defjvps(lambda tangent, *_: jax.lax.optimization_barrier(tangent))
 
 
 class _ValueResidualLayer(_layers.Layer[StateT]):
@@ -162,18 +171,22 @@ class TimeMix(_ValueResidualLayer[TimeMixState], _layers.TimeMix):
         """`_narrow` from the norm's standard tokens, in one product and without their mixes.
 
         A mix is linear, so the norm's scale and the shares go into the matrices, and the shift
-        acts on the narrow results: mix @ W = x @ W + shift(x @ (share W)) - x @ (share W).
+        acts on the narrow results: mix @ W = x @ (W - share W) + shift(x @ (share W)).
         """
         numerics, matrices = self.numerics, self._factors(paths, 1, jnp.float32)
         weighed = [self._share(p)[...].astype(jnp.float32)[:, None] * matrices[p] for p in paths]
-        both = jnp.concatenate([*matrices.values(), *weighed], axis=1)
+        for_earlier = jnp.concatenate(weighed, axis=1)
+        for_own = jnp.concatenate(list(matrices.values()), axis=1) - for_earlier
+        both = jnp.concatenate([for_own, for_earlier], axis=1)
         scale, bias = (p[...].astype(jnp.float32)[:, None] for p in (norm.scale, norm.bias))
-        narrow = numerics.matmul(standard, scale * both).astype(jnp.float32)
-        whole, shared = jnp.split(narrow + (bias * both).sum(0)[None, None], 2, axis=-1)
-        carried = numerics.matmul(carried, jnp.concatenate(weighed, axis=1))
+        products = jnp.split(numerics.matmul(standard, scale * both), 2, axis=-1)
+        offsets = jnp.split((bias * both).sum(0)[None, None], 2, axis=-1)
+        own, shared = (x + offset for x, offset in zip(products, offsets, strict=True))
+        carried = numerics.matmul(carried, for_earlier)
         earlier, _ = fused.token_shift(shared, carried, flags.mask, flags.reset)
+        joined = _with_stored_cotangent((own + earlier).astype(numerics.dtype))
         ends = np.cumsum([matrix.shape[1] for matrix in weighed])
-        parts = jnp.split((whole + (earlier - shared)).astype(numerics.dtype), ends[:-1], axis=-1)
+        parts = jnp.split(joined, ends[:-1], axis=-1)
         return {p: fused.ACTIVATIONS[LOW_RANK[p]](x) for p, x in zip(paths, parts, strict=True)}
 
     def _attend(
@@ -270,7 +283,8 @@ class Block(_ValueResidualLayer[BlockState], _layers.Block):
     ) -> tuple[Any, BlockState, jax.Array | None]:
         """As in the other versions, but each norm is fused with the shift and mixes after it."""
         if not isinstance(x, Stream):
-            stream, state, v_first = self._advance(Stream.of(x), state, flags, v_first)
+            stream = Stream.of(x, self.numerics.dtype)
+            stream, state, v_first = self._advance(stream, state, flags, v_first)
             return zero_padding(stream.total(), flags.mask).astype(x.dtype), state, v_first
 
         def norm_and_mix(
@@ -281,8 +295,8 @@ class Block(_ValueResidualLayer[BlockState], _layers.Block):
             with_standard: bool = False,
         ) -> fused.Mixed:
             operands = fused.MixOperands(
-                x=stream.x,
-                update=stream.update,
+                rest=stream.rest,
+                coarse=stream.coarse,
                 carried=carried,
                 mask=flags.mask,
                 reset=flags.reset,
@@ -292,7 +306,7 @@ class Block(_ValueResidualLayer[BlockState], _layers.Block):
             )
             return fused.norm_and_mix(
                 operands,
-                dtype=self.numerics.dtype,
+                split_anew=norm is self.ln1,  # The two updates of a block can be rounded as one.
                 with_standard=with_standard,
                 implementation=self.implementation,
             )
@@ -309,7 +323,7 @@ class Block(_ValueResidualLayer[BlockState], _layers.Block):
             hidden = att._narrow_unmixed(first.standard, self.ln1, state.time_shift, flags, paths)
         update, wkv, v_first = att._attend(mixes, hidden, state.wkv, flags, v_first)
         second = norm_and_mix(
-            Stream(first.x, update), self.ln2, [self.ffn.x_k], state.channel_shift
+            first.stream.plus(update), self.ln2, [self.ffn.x_k], state.channel_shift
         )
-        x = Stream(second.x, self.ffn._feed_forward(*second.mixes))
+        x = second.stream.plus(self.ffn._feed_forward(*second.mixes))
         return x, BlockState(first.carried, wkv, second.carried), v_first

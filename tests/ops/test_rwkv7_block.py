@@ -7,6 +7,8 @@ import rwkv7_block_cases
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from rwkv7_block_cases import gates, one_mix, output, products, six_mixes, three_mixes
 
+from jax_rwkv.ops.rwkv7_block import cuda
+
 from . import harness, test_transformations as transformations
 from .harness import check, implementations
 
@@ -16,6 +18,12 @@ def ops(*chosen):
 
 
 kernels = implementations("cuda")
+
+
+@pytest.fixture(autouse=True)
+def long_stretches(monkeypatch):
+    """As in a large call. The models' tests have the short ones."""
+    monkeypatch.setattr(cuda, "CHANNELS_AT_ONCE", 2**10)
 
 
 @ops(*rwkv7_block_cases.WALKS)
@@ -62,6 +70,22 @@ def test_the_shift_skips_long_padding_whatever_it_holds(op, implementation, real
     arguments["reset"] &= arguments["mask"]
     arguments["x"][~arguments["mask"]] = np.nan
     check(op, implementation, arguments)
+
+
+@implementations("cuda", "xla")
+@ops(three_mixes, one_mix)
+def test_the_stream_and_its_cotangent_keep_twice_the_digits_of_bfloat16(op, implementation):
+    arguments = op.make("bfloat16", wide=True)
+    arguments["update"] /= 256
+
+    def only_the_stream(carried, x, *others):
+        for cotangent in (carried, *others):
+            cotangent[...] = 0
+
+    cotangents, (outputs, gradients) = harness.expect(op, arguments, edit=only_the_stream)
+    (_, x, *_), actual = harness.run(op, implementation, arguments, cotangents)
+    harness.assert_close(x, outputs[1], 2**-16, "the stream")
+    harness.assert_close(actual["x"], gradients["x"], 2**-16, "its cotangent")
 
 
 @implementations("cuda", "xla")

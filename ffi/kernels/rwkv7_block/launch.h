@@ -39,36 +39,35 @@ struct MixCall {
   const void* parameters[2 + kMaxMixes];
 };
 
-struct MixInputs {
-  const float* x;
-  const void* update;  // Or null.
-  float eps;
+// The residual stream, or its cotangent, as the sum of two parts.
+struct Stream {
+  void* coarse;  // Always bfloat16.
+  void* rest;
 };
 
 // The results, or their cotangents.
 struct MixResults {
   float* carried;
-  float* x;        // With the update. Or null.
-  void* standard;  // x at mean 0 and variance 1. Or null.
+  Stream stream;   // Split anew. Or null.
+  void* standard;  // The stream at mean 0 and variance 1. Or null.
   void* mixed[kMaxMixes];
 };
 
-// What the backward pass has in place of x.
+// What the backward pass has in place of the stream.
 struct MixRecord {
   const void* standard;
   const float* factors;  // [rows, time]: the reciprocal of each token's standard deviation.
 };
 
 struct MixGradients {
-  float* x;
-  void* update;  // Or null.
+  Stream stream;
   float* carried;
   PartialSums parameters;
 };
 
 // `factors` is null for inference.
-cudaError_t mix_forward(const MixCall& call, const MixInputs& inputs, const MixResults& results,
-                        float* factors, cudaStream_t stream);
+cudaError_t mix_forward(const MixCall& call, const Stream& given, float eps,
+                        const MixResults& results, float* factors, cudaStream_t stream);
 cudaError_t mix_backward(const MixCall& call, const MixRecord& record, const MixResults& cotangents,
                          const MixGradients& gradients, cudaStream_t stream);
 

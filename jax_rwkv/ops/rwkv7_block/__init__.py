@@ -21,3 +21,4 @@ from jax_rwkv.ops.rwkv7_block.reference import (
     standardise as standardise,
     token_shift as token_shift,
 )
+from jax_rwkv.ops.rwkv7_block.stream import Stream as Stream

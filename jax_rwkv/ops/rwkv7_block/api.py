@@ -9,9 +9,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 import jax
-import numpy as np
 from jax import Array
-from jax.typing import DTypeLike
 
 from jax_rwkv._binding import common_placement, dispatch
 from jax_rwkv._binding.dispatch import Implementation
@@ -33,12 +31,12 @@ Results = TypeVar("Results")
 def norm_and_mix(
     given: MixOperands,
     *,
-    dtype: DTypeLike,
+    split_anew: bool,
     with_standard: bool = False,
     implementation: Implementation | None,
 ) -> Mixed:
-    limit = cuda.width_limit(given.x.shape[-1])
-    static = {"dtype": np.dtype(dtype), "with_standard": with_standard}
+    limit = cuda.width_limit(given.rest.shape[-1])
+    static = {"split_anew": split_anew, "with_standard": with_standard}
     return _run(cuda.norm_and_mix, reference.norm_and_mix, given, limit, implementation, **static)
 
 

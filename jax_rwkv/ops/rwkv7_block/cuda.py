@@ -22,12 +22,14 @@ from jax_rwkv.ops.rwkv7_block.operands import (
     MixOperands,
     OutputOperands,
 )
+from jax_rwkv.ops.rwkv7_block.stream import Stream
 
 VECTOR = 8  # Channels that a thread loads at once.
 MAX_NORM_CHANNELS = 8192
 HEAD_SIZES = (4, 8, 16, 32, 64, 128)
-# Tokens to a block. The backward pass takes more, since each block writes its own sums.
-FORWARD_STRETCH, BACKWARD_STRETCH = 16, 32
+# The fewest and most tokens to a block. A backward block takes more, since it writes its own sums.
+STRETCHES = {"forward": (2, 32), "backward": (8, 64)}
+CHANNELS_AT_ONCE = 2**19  # What an H100's blocks hold. Stretches shorten until they fill it.
 
 
 def width_limit(width: int) -> str | None:
@@ -52,6 +54,7 @@ class _Handler:
         self._target, self._channels = f"jax_rwkv_block_{name}", axes[1:]
         self._placement = Placement(jax.typeof(lead), axes)
         self._sizes = dict(zip(axes, lead.shape[-len(axes) :], strict=True))
+        self._elements = lead.size
 
     def result(self, axes: str, dtype: DTypeLike, wanted: bool = True) -> Any:
         sizes = self._sizes if wanted else self._sizes | {"T": 0}
@@ -68,17 +71,16 @@ class _Handler:
     ) -> list[Array]:
         if len({p.dtype for p in parameters}) > 1:
             parameters = [p.astype(jnp.float32) for p in parameters]
-        return self._call("forward", FORWARD_STRETCH, activations, parameters, results, **options)
+        return self._call("forward", activations, parameters, results, **options)
 
     def backward(
         self, activations: Sequence[Any], parameters: Sequence[Array], results: Any, **options: Any
     ) -> tuple[list[Array], list[Array]]:
         """The `results`, and the gradients of the parameters."""
         _, per_channel, _ = self.result(self._channels, jnp.float32)
-        shape = (self._stretches(BACKWARD_STRETCH), len(parameters), *per_channel)
+        shape = (self.stretches("backward"), len(parameters), *per_channel)
         *gradients, parts = self._call(
             "backward",
-            BACKWARD_STRETCH,
             activations,
             [p.astype(jnp.float32) for p in parameters],
             [*results, (f"SP{self._channels}", shape, jnp.float32)],
@@ -88,13 +90,14 @@ class _Handler:
         sums = jnp.unstack(parts.sum(axis - 1), axis=axis)
         return gradients, [x.astype(p.dtype) for x, p in zip(sums, parameters, strict=True)]
 
-    def _stretches(self, tokens: int) -> int:
+    def stretches(self, direction: str) -> int:
+        fewest, most = STRETCHES[direction]
+        tokens = min(max(self._elements // CHANNELS_AT_ONCE, fewest), most)
         return -(-self._sizes["T"] // tokens)
 
     def _call(
         self,
         direction: str,
-        stretch: int,
         activations: Sequence[Any],
         parameters: Sequence[Array],
         results: Any,
@@ -105,22 +108,22 @@ class _Handler:
             [*activations, *((self._channels, p) for p in parameters)],
             results,
             same_in_each_row=range(len(activations), len(activations) + len(parameters)),
-            stretches=np.int32(self._stretches(stretch)),
+            stretches=np.int32(self.stretches(direction)),
             **options,
         )
 
 
 def _mix(
-    given: MixOperands, *, dtype: DTypeLike, with_standard: bool, save: bool = True
+    given: MixOperands, *, split_anew: bool, with_standard: bool, save: bool = True
 ) -> tuple[Any, ...]:
     """With `save`, the residuals are the standard tokens and the factors that made them so."""
-    handler, has_update = _Handler("mix", "TC", given.x), given.update is not None
+    handler, dtype = _Handler("mix", "TC", given.rest), given.rest.dtype
     # With a single block to a row, the carried token can be replaced in place.
-    in_place = given.x.shape[-2] <= FORWARD_STRETCH and not save
-    carried, total, standard, *mixes, factors = handler.forward(
+    in_place = handler.stretches("forward") == 1 and not save
+    carried, coarse, rest, standard, *mixes, factors = handler.forward(
         [
-            ("TC", given.x),
-            handler.optional("TC", given.update),
+            ("TC", given.coarse),
+            ("TC", given.rest),
             ("C", given.carried),
             handler.optional("T", given.mask),
             handler.optional("T", given.reset),
@@ -128,7 +131,8 @@ def _mix(
         [given.scale, given.bias, *given.shares],
         [
             handler.result("C", jnp.float32),
-            handler.result("TC", jnp.float32, has_update),
+            handler.result("TC", jnp.bfloat16, split_anew),
+            handler.result("TC", dtype, split_anew),
             handler.result("TC", dtype, with_standard or save),
             *[handler.result("TC", dtype)] * len(given.shares),
             handler.result("T", jnp.float32, save),
@@ -137,16 +141,16 @@ def _mix(
         mixes=np.int32(len(given.shares)),
         eps=np.float32(reference.LAYER_NORM_EPSILON),
     )
-    x = total if has_update else given.x
-    mixed = Mixed(carried, x, standard if with_standard else None, tuple(mixes))
+    stream = Stream(rest, coarse) if split_anew else Stream(given.rest, given.coarse)
+    mixed = Mixed(carried, stream, standard if with_standard else None, tuple(mixes))
     return (mixed, standard, factors) if save else mixed
 
 
 def _mix_backward(
-    given: MixOperands, standard: Array, factors: Array, d: Mixed, *, dtype: DTypeLike, **_: Any
+    given: MixOperands, standard: Array, factors: Array, d: Mixed, **_: Any
 ) -> MixOperands:
-    handler, has_update = _Handler("mix", "TC", standard), given.update is not None
-    (d_x, d_update, d_carried), (d_scale, d_bias, *d_shares) = handler.backward(
+    handler, dtype = _Handler("mix", "TC", standard), standard.dtype
+    (d_coarse, d_rest, d_carried), (d_scale, d_bias, *d_shares) = handler.backward(
         [
             ("TC", standard),
             ("T", factors),
@@ -154,21 +158,20 @@ def _mix_backward(
             handler.optional("T", given.mask),
             handler.optional("T", given.reset),
             handler.or_zeros("C", d.carried, jnp.float32),
-            handler.optional("TC", d.x),
+            handler.optional("TC", d.stream.coarse),
+            handler.optional("TC", d.stream.rest),
             handler.optional("TC", d.standard),
             *(handler.or_zeros("TC", x, dtype) for x in d.mixes),
         ],
         [given.scale, given.bias, *given.shares],
         [
-            handler.result("TC", jnp.float32),
-            handler.result("TC", dtype, has_update),
+            handler.result("TC", jnp.bfloat16),
+            handler.result("TC", dtype),
             handler.result("C", jnp.float32),
         ],
         mixes=np.int32(len(given.shares)),
     )
-    return MixOperands(
-        d_x, d_update if has_update else None, d_carried, None, None, d_scale, d_bias, (*d_shares,)
-    )
+    return MixOperands(d_rest, d_coarse, d_carried, None, None, d_scale, d_bias, (*d_shares,))
 
 
 def _gate_operands(given: GateOperands) -> tuple[_Handler, list[Any], list[Array]]:

@@ -7,14 +7,16 @@ from typing import Annotated, NamedTuple, get_type_hints
 
 from jax import Array
 
+from jax_rwkv.ops.rwkv7_block.stream import Stream
+
 Heads = Annotated[Array, "BTHN"]
 PerHead = Annotated[Array, "HN"]
 Flags = Annotated[Array | None, "BT"]
 
 
 class MixOperands(NamedTuple):
-    x: Annotated[Array, "BTC"]  # The residual stream, in float32.
-    update: Annotated[Array | None, "BTC"]  # To add to it first.
+    rest: Annotated[Array, "BTC"]  # These two are a `Stream`.
+    coarse: Annotated[Array, "BTC"]
     carried: Annotated[Array, "BC"]  # The normalised token before the first.
     mask: Flags
     reset: Flags
@@ -25,8 +27,8 @@ class MixOperands(NamedTuple):
 
 class Mixed(NamedTuple):
     carried: Annotated[Array, "BC"]
-    x: Annotated[Array, "BTC"]  # With the update.
-    standard: Annotated[Array | None, "BTC"]  # x at mean 0 and variance 1, and 0 on padding.
+    stream: Annotated[Stream, "BTC"]  # To go on with, so that the kernel adds its cotangent.
+    standard: Annotated[Array | None, "BTC"]  # At mean 0 and variance 1, and 0 on padding.
     mixes: Annotated[tuple[Array, ...], "BTC"]
 
 

@@ -7,7 +7,6 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import DTypeLike
 
 from jax_rwkv.ops.checks import state_dtype
 from jax_rwkv.ops.recurrence import keep
@@ -18,6 +17,7 @@ from jax_rwkv.ops.rwkv7_block.operands import (
     MixOperands,
     OutputOperands,
 )
+from jax_rwkv.ops.rwkv7_block.stream import Stream
 
 LAYER_NORM_EPSILON = 1e-5
 HEAD_NORM_EPSILON = 64e-5
@@ -57,14 +57,13 @@ def token_shift(
     return previous, history[..., -1, :].astype(carried.dtype)
 
 
-def norm_and_mix(given: MixOperands, *, dtype: DTypeLike, with_standard: bool) -> Mixed:
-    """Adds any update to x, normalises it, and mixes each token with the one before.
+def norm_and_mix(given: MixOperands, *, split_anew: bool, with_standard: bool) -> Mixed:
+    """Normalises the stream, and mixes each token with the one before.
 
-    The mixes and the standard tokens are in `dtype`.
+    `split_anew` moves the updates so far into the stream's coarse part.
     """
-    x, mask = given.x, given.mask
-    if given.update is not None:
-        x += given.update.astype(x.dtype)
+    stream, mask, dtype = Stream(given.rest, given.coarse), given.mask, given.rest.dtype
+    x = stream.total()
 
     def per_token(parameter: Array) -> Array:
         return parameter.astype(x.dtype)[..., None, :]
@@ -75,7 +74,7 @@ def norm_and_mix(given: MixOperands, *, dtype: DTypeLike, with_standard: bool) -
     mixes = (current + (previous - current) * per_token(share) for share in given.shares)
     return Mixed(
         carried=carried,
-        x=x,
+        stream=Stream.of(x, dtype) if split_anew else stream.following(x),
         standard=standard.astype(dtype) if with_standard else None,
         mixes=tuple(mix.astype(dtype) for mix in mixes),
     )
