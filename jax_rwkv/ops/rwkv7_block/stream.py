@@ -2,6 +2,7 @@
 
 from typing import NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
@@ -40,12 +41,13 @@ class Stream(NamedTuple):
     def following(self, total: Array) -> Self:
         """The same parts, with the derivatives of `of(total)`."""
         change = _change(total)
-        return self._make(lax.stop_gradient(part) + change.astype(part.dtype) for part in self)
+        return type(self)(*(lax.stop_gradient(part) + change.astype(part.dtype) for part in self))
 
 
 def _rounded(x: Array, dtype: DTypeLike) -> Array:
     """To the digits of `dtype`. XLA would drop a cast there and back."""
-    return lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(dtype).nmant)
+    wide, narrow = map(jax.dtypes.finfo, (x.dtype, dtype))
+    return lax.reduce_precision(x, wide.nexp, narrow.nmant)
 
 
 def _change(x: Array) -> Array:
