@@ -2,7 +2,6 @@
 
 from typing import NamedTuple, Self
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
@@ -46,7 +45,7 @@ class Stream(NamedTuple):
 
 def _rounded(x: Array, dtype: DTypeLike) -> Array:
     """To the digits of `dtype`. XLA would drop a cast there and back."""
-    wide, narrow = map(jax.dtypes.finfo, (x.dtype, dtype))
+    wide, narrow = map(jnp.finfo, (x.dtype, dtype))
     return lax.reduce_precision(x, wide.nexp, narrow.nmant)
 
 
