@@ -20,6 +20,7 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jax_rwkv._binding import _internals, dispatch
 from jax_rwkv._binding._internals import Lowering, MappedAxis, Primitive
+from jax_rwkv._binding._placement import detach_if_empty
 
 Operands = Sequence[Array | None]
 
@@ -103,7 +104,7 @@ class Kernel:
         return results[: -self._residuals], (operands, results[-self._residuals :])
 
     def _vjp_backward(self, call: _Call, saved: Any, cotangents: Any) -> tuple[Operands]:
-        operands, residuals = saved
+        operands, residuals = saved[0], map(detach_if_empty, saved[1])
         cotangents = [None if isinstance(x, SymbolicZero) else x for x in cotangents]
         call = dataclasses.replace(call, static=(*call.static, ("operand_count", len(operands))))
         gradients = call.bind(self._backward_p, [*operands, *residuals, *cotangents])
