@@ -6,7 +6,8 @@ require_jax()  # Before any module here fails on a name that an older JAX lacks.
 
 from jax_rwkv._binding._backends import Backend as Backend, Backends as Backends
 from jax_rwkv._binding._custom_call import custom_call as custom_call
-from jax_rwkv._binding._internals import varying_axes as varying_axes
+from jax_rwkv._binding._deferred import Deferred as Deferred
+from jax_rwkv._binding._internals import varying_axes as varying_axes, zeros_of as zeros_of
 from jax_rwkv._binding._kernel import Kernel as Kernel, LinearKernel as LinearKernel
 from jax_rwkv._binding._placement import (
     Placement as Placement,

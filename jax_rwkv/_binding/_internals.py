@@ -31,11 +31,13 @@ def new_primitive(name: str, result_types: Rule, run_eagerly: Rule | None = None
 
 
 def set_jvp(primitive: Primitive, rule: Rule) -> None:
-    """`rule(primals, tangents, **parameters)` gets None for a tangent that is known to be 0."""
+    """`rule(primals, tangents, **parameters)` gets and gives None for a tangent known to be 0."""
 
     def with_nones(primals: Any, tangents: Any, **parameters: Any) -> Any:
         tangents = [None if isinstance(x, ad.Zero) else x for x in tangents]
-        return rule(primals, tangents, **parameters)
+        results, pushed = rule(primals, tangents, **parameters)
+        zeros = (ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results)
+        return results, [zero if x is None else x for x, zero in zip(pushed, zeros, strict=True)]
 
     ad.primitive_jvps[primitive] = with_nones
 

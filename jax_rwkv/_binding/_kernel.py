@@ -8,7 +8,6 @@ nothing.
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
@@ -19,6 +18,7 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jax_rwkv._binding import _internals, dispatch
+from jax_rwkv._binding._calls import of_some, run_eagerly
 from jax_rwkv._binding._internals import Lowering, MappedAxis, Primitive
 from jax_rwkv._binding._placement import detach_if_empty
 
@@ -127,7 +127,7 @@ class Kernel:
 
     def _pull_back(self, operands: Operands, *rest: Any, **static: Hashable) -> Sequence[Array]:
         positions, cotangents = self._differentiable(operands), rest[-1]
-        function = _of_some(partial(self._fallback, **static), operands, positions)
+        function = of_some(partial(self._fallback, **static), operands, positions)
         outputs, pull_back = jax.vjp(function, *(operands[i] for i in positions))
         pairs = zip(outputs, cotangents, strict=True)
         gradients: Sequence[Array] = pull_back(
@@ -144,7 +144,7 @@ class Kernel:
         primitive: Primitive = _internals.new_primitive(
             name,
             lambda *avals, call: jax.make_jaxpr(partial(call.apply, kernel))(*avals).out_avals,
-            lambda *arrays, call: _run_eagerly(primitive, *arrays, call=call),
+            lambda *arrays, call: run_eagerly(primitive, *arrays, call=call),
         )
         _internals.set_jvp(primitive, partial(_jvp, primitive, fallback))
         _internals.set_vmap(primitive, partial(self._vmap, primitive))
@@ -173,7 +173,7 @@ class Kernel:
         shared = [i in self._shared for i, present in enumerate(call.present) if present]
         # A handler is never launched on nothing; an empty loop gives the empty results.
         if any(shared[i] for i in mapped) or axis.size == 0:
-            function = _of_some(bind, arrays, mapped)
+            function = of_some(bind, arrays, mapped)
             outputs = lax.map(lambda row: function(*row), [to_front(i) for i in mapped])
         else:
             outputs = bind(*(x if shared[i] else to_front(i) for i, x in enumerate(arrays)))
@@ -229,22 +229,10 @@ def _jvp(
     call: _Call,
 ) -> tuple[list[Array], list[Array]]:
     moving = [i for i, tangent in enumerate(tangents) if tangent is not None]
-    function = _of_some(partial(call.apply, fallback), primals, moving)
+    function = of_some(partial(call.apply, fallback), primals, moving)
     _, pushed = jax.jvp(function, [primals[i] for i in moving], [tangents[i] for i in moving])
     # The values come from the primitive: the fallback's residual is of no use to a kernel.
     return primitive.bind(*primals, call=call), pushed
-
-
-def _of_some(
-    function: Callable[..., Sequence[Array]], arguments: Operands, positions: Sequence[int]
-) -> Callable[..., list[Array]]:
-    """`function` of the arguments at `positions`, with the others held fixed."""
-
-    def restricted(*some: Array) -> list[Array]:
-        replaced = dict(zip(positions, some, strict=True))
-        return list(function(*(replaced.get(i, x) for i, x in enumerate(arguments))))
-
-    return restricted
 
 
 def _with_empty_residual(
@@ -262,13 +250,3 @@ def _regroup(
 ) -> Sequence[Array]:
     saved = operand_count + residuals
     return backward(flat[:operand_count], *flat[operand_count:saved], flat[saved:], **static)
-
-
-def _run_eagerly(primitive: Primitive, *arrays: Array, call: _Call) -> Any:
-    with jax.disable_jit(False):
-        return _jitted(primitive)(*arrays, call=call)
-
-
-@functools.cache
-def _jitted(primitive: Primitive) -> Any:
-    return jax.jit(lambda *arrays, call: primitive.bind(*arrays, call=call), static_argnames="call")

@@ -56,6 +56,12 @@ def test_a_zero_tangent_is_none_and_a_zero_cotangent_an_array():
     assert jax.grad(lambda x: primitive.bind(x, jnp.float32(5))[0])(jnp.float32(1)) == 5
 
 
+def test_a_rule_may_give_none_for_a_zero_tangent():
+    primitive = doubling(results=2)
+    _internals.set_jvp(primitive, lambda xs, dxs: (primitive.bind(*xs), [2 * dxs[0], None]))
+    assert jax.jvp(primitive.bind, [3.0], [1.0])[1] == [2, 0]
+
+
 def test_a_mapped_axis_moves_to_the_front():
     def rule(axis, operands, positions):
         assert axis.size == 4

@@ -2,7 +2,7 @@ import cases
 import jax
 import pytest
 
-from jax_rwkv.ops.recurrence import chunk_scan
+from jax_rwkv.ops.recurrence import chunk_loop
 
 
 @pytest.fixture(autouse=True)
@@ -14,7 +14,7 @@ def _strict_promotion():
 @pytest.fixture(autouse=True)
 def _chunks_at_any_size(monkeypatch):
     """The sizes that keep these tests quick would send "xla" through the token scan on a CPU."""
-    monkeypatch.setattr(chunk_scan, "_is_tiny", lambda x: False)
+    monkeypatch.setattr(chunk_loop, "_is_tiny", lambda x: False)
 
 
 @pytest.fixture(params=["cuda", "xla", "reference"])

@@ -26,6 +26,11 @@ def implementations(*names):
     return pytest.mark.parametrize("implementation", names, indirect=True)
 
 
+def unflagged(arguments):
+    """No padding and no resets, yet the shapes that other tests have compiled."""
+    arguments["mask"][:], arguments["reset"][:] = True, False
+
+
 def is_float(x):
     return jnp.issubdtype(x.dtype, jnp.floating)
 
@@ -51,6 +56,11 @@ def compile_for(function, *arguments, targets=(), donate=()):
         names = "|".join({target, in_float32(target)})
         assert re.search(rf'@({names})\(|target="({names})"', text), f"{target} is not used"
     return compiled
+
+
+def trip_counts(text):
+    """Of the loops in a lowered program."""
+    return set(map(int, re.findall(r"cond \{\s+\S+ = stablehlo.constant dense<(\d+)>", text)))
 
 
 def in_float32(target):

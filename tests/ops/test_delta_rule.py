@@ -11,9 +11,8 @@ import pytest
 import jax_rwkv
 
 from . import harness
-from .harness import check, implementations
-from .test_recurrences import unflagged
-from .test_sharding import SIZES, check_sharded
+from .harness import check, implementations, unflagged
+from .meshes import SIZES, check_sharded
 
 GDN, KDA = cases.gated_deltanet, cases.kda
 both_decays = pytest.mark.parametrize("op", [GDN, KDA], ids=lambda op: op.name)

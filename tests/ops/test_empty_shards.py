@@ -7,7 +7,7 @@ import pytest
 from jax.sharding import PartitionSpec
 
 from . import harness
-from .test_sharding import make_mesh
+from .meshes import make_mesh
 
 EMPTY = [
     pytest.param(op, sizes, id=f"{op.name}-{axis}0")

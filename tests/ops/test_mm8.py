@@ -14,7 +14,7 @@ from jax_rwkv.export import disabled_checks
 
 from . import harness
 from .harness import assert_close, check, implementations
-from .test_sharding import assert_nothing_moves, check_sharded, make_mesh, modes
+from .meshes import assert_nothing_moves, check_sharded, make_mesh, modes
 
 
 def exact(q):

@@ -15,7 +15,7 @@ import jax_rwkv
 
 from . import harness
 from .harness import bind, with_gradients
-from .test_sharding import SIZES, make_mesh, spec_of
+from .meshes import SIZES, make_mesh, spec_of
 
 
 def gradients_of_every_op(calls):

@@ -1,32 +1,19 @@
 """Inputs that have broken other implementations of these recurrences."""
 
-import dataclasses
-
 import cases
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from selection import on_cuda, on_own_handlers, on_own_kernels, sample, unsampled_ops_only
-
-from jax_rwkv.ops.recurrence import chunk_scan
+from selection import on_cuda, on_own_handlers, on_own_kernels, sample
 
 from . import harness
-from .harness import check, implementations
+from .harness import check, implementations, unflagged
 
 both_dtypes = pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 # The pure-JAX cases of these tests have the same shapes.
 on_shared_compilations = sample(op=lambda op: op.own_kernels, dtype="float32")
 FLAGS = ("mask", "reset")
-
-
-@pytest.fixture
-def as_on_accelerators(monkeypatch):
-    """Gives a CPU their schedule. On a GPU, float32 must not quietly become TF32."""
-    monkeypatch.setattr(chunk_scan, "CPU_SCHEDULE", chunk_scan.ACCELERATOR_SCHEDULE)
-    jax.clear_caches()
-    yield
-    jax.clear_caches()
 
 
 def only(*ops):
@@ -35,11 +22,6 @@ def only(*ops):
 
 
 matrix_states = only(cases.wkv7, cases.wkv6, cases.wkv5)
-
-
-def unflagged(arguments):
-    """No padding and no resets, yet the shapes that other tests have compiled."""
-    arguments["mask"][:], arguments["reset"][:] = True, False
 
 
 def tokens_of(op):
@@ -246,80 +228,3 @@ def test_nan_stays_in_its_document(recurrence, implementation, dtype):
     harness.assert_outputs(recurrence, dtype, (y[:, 70:], state), (outputs[0][:, 70:], outputs[1]))
     later = [{n: x[n][:, 70:] for n in tokens_of(recurrence)} for x in (actual, gradients)]
     harness.assert_gradients(dtype, *later)
-
-
-@both_dtypes
-@sample(op=(cases.gated_deltanet, cases.kda), dtype="bfloat16")
-@pytest.mark.usefixtures("as_on_accelerators")
-def test_xla_as_scheduled_for_accelerators(recurrence, dtype):
-    arguments = recurrence.make(dtype, B=1, T=700 if not recurrence.sampled else 100)
-    harness.check_function(recurrence, "xla", harness.bind(recurrence, "xla"), arguments)
-
-
-@pytest.mark.usefixtures("as_on_accelerators")
-def test_hard_cases_as_scheduled_for_accelerators():
-    op = dataclasses.replace(cases.wkv7)  # So that it is compiled anew.
-    for case in ["strong decay", "wide range of decay", "repeated key"]:
-        check(op, "xla", hard_case(case), ["a", "b"] if case == "repeated key" else [])
-
-
-def hard_case(case):
-    arguments = cases.wkv7.make("bfloat16", without=FLAGS, B=1)
-    decay = arguments["log_decay"]
-    if case == "repeated key":
-        arguments["a"][:] = arguments["a"][:, :1]
-        arguments["b"][:], decay[:] = -0.97 * arguments["a"], -0.01
-    elif case == "strong decay":
-        decay[:] = -12
-    else:
-        decay[:] = -np.exp(np.random.default_rng(2).uniform(-8, 3, decay.shape))
-        decay[:, [0, 31, 32, 77]] = -np.inf
-    return arguments
-
-
-@only(cases.wkv7, cases.wkv6)
-@implementations("xla")
-@unsampled_ops_only
-def test_a_tiny_state_goes_by_tokens_only_on_a_cpu(recurrence, implementation, monkeypatch):
-    monkeypatch.undo()
-    arguments = recurrence.make(B=1, T=37, H=1, N=6)
-    check(recurrence, implementation, arguments)
-    function = harness.with_gradients(harness.bind(recurrence, implementation))
-    traced = jax.jit(function).trace(arguments, harness.expect(recurrence, arguments)[0])
-    for platform, by_tokens in (("cpu", True), ("tpu", False)):
-        text = traced.lower(lowering_platforms=(platform,)).as_text()
-        assert ("stablehlo.constant dense<37>" in text) == by_tokens
-
-
-def test_xla_takes_a_symbolic_length():
-    arguments = cases.wkv7.make(B=1, T=19, H=1)
-    cotangents, expected = harness.expect(cases.wkv7, arguments)
-    (time,) = jax.export.symbolic_shape("time")
-
-    def open_ended(x):
-        return jax.ShapeDtypeStruct([time if size == 19 else size for size in x.shape], x.dtype)
-
-    function = jax.jit(harness.with_gradients(harness.bind(cases.wkv7, "xla")))
-    with jax.default_device(jax.devices("cpu")[0]):
-        export = jax.export.export(function, platforms=["cpu"])
-        exported = export(*jax.tree.map(open_ended, (arguments, cotangents)))
-        harness.assert_results(
-            cases.wkv7, "float32", exported.call(arguments, cotangents), expected
-        )
-
-
-@sample(op=lambda op: op.own_kernels)
-def test_xla_saves_one_state_per_chunk(recurrence):
-    """The trace holds what either schedule saves, and lowering keeps one's."""
-
-    def saved(time):
-        arguments = recurrence.make(without=FLAGS, B=1, T=time, H=1)
-        function = harness.bind(recurrence, "xla")
-        saved = jax.eval_shape(lambda arguments: jax.vjp(function, arguments)[1], arguments)
-        inputs = sum(x.size for x in arguments.values())
-        if "log_decay" in recurrence.parameters:  # WKV-5 repeats it, and WKV-4 flags each token.
-            inputs += arguments["k"].size if recurrence is cases.wkv5 else time
-        return sum(x.size for x in jax.tree.leaves(saved)) - 2 * inputs
-
-    state = recurrence.make(B=1, H=1)["state"]
-    assert saved(2048) - saved(1024) <= (1024 // 16 + 1024 // 256) * state.size

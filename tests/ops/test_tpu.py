@@ -3,6 +3,7 @@
 import math
 import re
 
+import cases
 import jax
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from jax_rwkv.models import RWKV, Config
 
 from . import harness
 from .harness import bind, with_gradients
+from .meshes import make_mesh, spec_of
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -57,13 +59,27 @@ def test_the_schedule_is_that_of_the_platform_lowered_for(recurrence, implementa
     function = bind(recurrence, implementation)
     inputs = arguments, jax.eval_shape(function, arguments)
     text = lower(jax.jit(with_gradients(function)), *inputs)
-    conditions = re.findall(r"cond \{\s+\S+ = stablehlo.constant dense<(\d+)>", text)
-    assert set(conditions) == {str(1280 // 256)}
-    values = arguments["v"].size
-    for sizes in re.findall(
-        r"stablehlo.convert .* -> tensor<([\dx]+)xf32>", text
-    ):  # No input is widened whole.
-        assert math.prod(map(int, sizes.split("x"))) != values
+    assert harness.trip_counts(text) == {1280 // 256}
+    copies = re.findall(r"stablehlo.(?:convert|transpose|pad) .*tensor<([\dx]+)x\w+>$", text, re.M)
+    sizes = {math.prod(map(int, shape.split("x"))) for shape in copies}
+    assert sizes
+    assert arguments["v"].size not in sizes
+
+
+@pytest.mark.parametrize("op", [cases.wkv7, cases.kda], ids=lambda op: op.name)
+def test_every_derivative_lowers_on_an_explicit_mesh(op):
+    arguments = op.make("bfloat16", B=4, T=300, H=4, N=8)
+    mesh = make_mesh("xla", "explicit")
+    for name, x in arguments.items():
+        sharding = jax.NamedSharding(mesh, spec_of(op.inputs[name], "BH"))
+        arguments[name] = jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+    def derivatives(arguments):
+        y, push = jax.linearize(lambda k: bind(op, "xla")(arguments | {"k": k}), arguments["k"])
+        return push(arguments["k"]), jax.linear_transpose(push, arguments["k"])(y)
+
+    with jax.set_mesh(mesh):
+        assert harness.trip_counts(lower(jax.jit(derivatives), arguments)) == {2}
 
 
 @pytest.mark.parametrize("version", [4, 5, 6, 7])

@@ -11,18 +11,19 @@ from jax import Array, lax
 
 from jax_rwkv.ops.delta_rule import reference
 from jax_rwkv.ops.delta_rule._heads import for_each_head
-from jax_rwkv.ops.recurrence import chunk_scan, chunk_scores, or_empty
-from jax_rwkv.ops.recurrence.chunk_scan import Schedule, Span
+from jax_rwkv.ops.recurrence import chunk_loop, chunk_scan, chunk_scores
+from jax_rwkv.ops.recurrence.chunk_scan import Span
 from jax_rwkv.ops.recurrence.chunk_scores import Chunk, Products, constant
+from jax_rwkv.ops.recurrence.chunk_spans import Schedule
 
 
-def by_chunks(
+def _on_span(
     q: Array,
     k: Array,
     v: Array,
     w: Array,
     beta: Array,
-    state: Array | None,
+    state: Array,
     mask: Array | None,
     reset: Array | None,
     schedule: Schedule,
@@ -30,23 +31,21 @@ def by_chunks(
     scale: float,
     normalize: bool,
 ) -> tuple[Array, Array]:
-    """Same arguments and results as `reference.sequence`."""
-    state = or_empty(state, v, "THV", keys=k.shape[-1])
-    run_span = partial(_run_span, schedule, v.dtype.itemsize, scale, normalize)
-    return chunk_scan.scan_spans(run_span, (q, k, v, w, beta), state, mask, reset, schedule)
+    run_chunks = partial(_run_chunks, schedule, scale, normalize)
+    return chunk_scan.in_chunks(run_chunks, (q, k, v, w, beta), state, mask, reset, schedule)
 
 
-sequence = chunk_scan.by_platform(by_chunks, reference.sequence)
+sequence = chunk_loop.Rule(_on_span, reference.sequence, lead=2)
 
 
-def _run_span(
-    schedule: Schedule, itemsize: int, scale: float, normalize: bool, state: Array, span: Span
+def _run_chunks(
+    schedule: Schedule, scale: float, normalize: bool, state: Array, span: Span
 ) -> tuple[Array, Array]:
     inputs, reset = span
     dtype, wide = inputs[0].dtype, state.dtype
     # Where keys repeat and beta nears 2, the sums over tokens cancel: bfloat16 would not do.
     exact = Products(wide, lax.Precision.HIGHEST)
-    dot = Products(wide, lax.Precision.HIGH) if itemsize == 2 else exact
+    dot = Products(wide, lax.Precision.HIGH) if dtype.itemsize == 2 else exact
     q, k, v, w, beta = (x.astype(wide) for x in inputs)
     q, k = (for_each_head(x, v, axis=-3) for x in (q, k))
     health = None
@@ -60,10 +59,11 @@ def _run_span(
     if w.shape[-1] == 1:
         chunk, scores = _prepare_by_head(q, k, w, dot)
     else:
-        queries = [x * jnp.exp(w) for x in (k, q)]  # Both read after their own token's decay.
-        chunk, scores = chunk_scores.prepare(queries, [k], w, dot, at_once=schedule.levels_at_once)
+        queries = k * jnp.exp(w), q  # k reads after its token's decay too, but before its write.
+        chunk, scores = chunk_scores.prepare(
+            queries, [k], w, None, dot, last_reads_own=True, at_once=schedule.levels_at_once
+        )
     of_k, of_q = jnp.split(scores, 2, -2)
-    of_q += chunk_scores.diagonal(jnp.sum(q * k, -1, keepdims=True), wide)
     solver = chunk_scores.inverse(-beta * of_k, exact) * beta.mT
     state, y = chunk_scan.scan_chunks(
         partial(_advance, dot), state, (chunk, solver, of_q, v), health
@@ -82,7 +82,8 @@ def _prepare_by_head(q: Array, k: Array, w: Array, dot: Products) -> tuple[Chunk
     def twice(x: Array) -> Array:
         return jnp.concatenate([x, x], -2)
 
-    scores = dot(queries, k, "ik,jk") * twice(jnp.where(earlier, between, 0))
+    reaches = np.concatenate([np.tri(w.shape[-2], k=own, dtype=bool) for own in (-1, 0)])
+    scores = dot(queries, k, "ik,jk") * jnp.where(constant(reaches, w), twice(between), 0)
     return Chunk(queries * twice(from_start), k * to_end, from_start[..., -1:, :]), scores
 
 
@@ -90,7 +91,7 @@ def _advance(
     dot: Products, state: Array, chunk: Chunk, solver: Array, q_scores: Array, v: Array
 ) -> tuple[Array, Array]:
     """The serial part of a chunk."""
-    read_k, read_q = jnp.split(dot(chunk.queries, state), 2, -2)
+    read_k, read_q = jnp.split(chunk.read(state, dot), 2, -2)
     written = dot(solver, v - read_k)
     y = read_q + dot(q_scores, written)
-    return chunk.decay * state + dot(chunk.keys, written, "ki,kj"), y
+    return chunk.write(state, written, dot), y

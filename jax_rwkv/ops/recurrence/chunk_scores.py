@@ -14,6 +14,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -53,6 +54,14 @@ class Chunk(NamedTuple):
     keys: Array  # [K L, N], decayed to its end.
     decay: Array  # [N, 1], over all of it.
 
+    def read(self, state: Array, dot: Products) -> Array:
+        """What the queries find in the state on entry."""
+        return dot(self.queries, state).astype(state.dtype)
+
+    def write(self, state: Array, values: Array, dot: Products) -> Array:
+        """The state on leaving, given the keys' values."""
+        return self.decay * state + dot(self.keys, values, "ki,kj", state.dtype)
+
 
 def constant(value: Any, like: Array) -> Array:
     """A NumPy array with as many axes as `like`."""
@@ -71,15 +80,32 @@ def parted_at(level: int, length: int) -> np.ndarray:
 
 
 def prepare(
-    queries: Sequence[Array], keys: Sequence[Array], w: Array, dot: Products, *, at_once: bool
+    queries: Sequence[Array],
+    keys: Sequence[Array],
+    w: Array,
+    reset: Array | None,
+    dot: Products,
+    *,
+    last_reads_own: bool,
+    at_once: bool,
 ) -> tuple[Chunk, Array]:
     """Also returns the scores, [..., Q L, K L]: each query with each key of an earlier token.
 
-    All levels `at_once` take the fewest operations, and one by one the fewest bytes.
+    If `last_reads_own`, the last query reads the new state, so its token's keys count too. The
+    others must be 0 at a reset. All levels `at_once` take the fewest operations, and one by one
+    the fewest bytes.
     """
     length, kinds, wide = w.shape[-2], (len(queries), len(keys)), state_dtype(dot.dtype)
-    from_start, to_end, by_level = (_all_levels if at_once else _each_level)(queries, keys, w, dot)
+    if reset is not None:
+        w = jnp.where(reset, -jnp.inf, w)
     scores = jnp.zeros((), dot.dtype)
+    if last_reads_own:
+        last = queries[-1].astype(wide)
+        queries = [*queries[:-1], last * jnp.exp(w.astype(wide))]
+        own = [diagonal(jnp.sum(last * x.astype(wide), -1, keepdims=True), dot.dtype) for x in keys]
+        above = [(0, 0)] * (w.ndim - 2) + [((len(queries) - 1) * length, 0), (0, 0)]
+        scores = jnp.pad(jnp.concatenate(own, -1), above)
+    from_start, to_end, by_level = (_all_levels if at_once else _each_level)(queries, keys, w, dot)
     for level, products in zip(levels(length), by_level, strict=True):
         parted = np.tile(parted_at(level, length), kinds)
         scores = jnp.where(constant(parted, w), products, scores)
@@ -94,14 +120,27 @@ def diagonal(column: Array, dtype: DTypeLike) -> Array:
     )
 
 
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
 def inverse(lower: Array, dot: Products) -> Array:
-    """(I - lower)^-1 by block recursion, which unlike repeated squaring survives repeated keys."""
+    """(I - lower)^-1 by block elimination. Repeated squaring would not survive repeated keys."""
     length = lower.shape[-1]
-    x = constant(np.eye(length, dtype=lower.dtype), lower) + jnp.zeros_like(lower)
-    for level in levels(length):
-        below = jnp.where(constant(parted_at(level, length), lower), lower, 0)
-        x += below if level == 1 else dot(x, dot(below, x))
-    return x
+    identity = constant(np.eye(length, dtype=lower.dtype), lower)
+    for level in levels(length):  # Each late piece takes in the rows of the early one beside it.
+        parted = constant(parted_at(level, length).astype(lower.dtype), lower)
+        lower = dot(lower * parted + identity, lower)  # XLA would not fuse a select into it.
+    return lower + identity
+
+
+@inverse.defjvp
+def _inverse_with_change(dot: Products, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    x = inverse(*primals, dot)
+    return x, dot(x, dot(tangents[0], x))
+
+
+def times_terms(terms: np.ndarray, w: Array, out: DTypeLike | None = None) -> Array:
+    """Multiplies w by a matrix of 0 and 1. A product for each head needs no transposes."""
+    per_head = jnp.zeros_like(w[..., :1, :1]) + constant(terms.astype(w.dtype), w)
+    return jnp.matmul(per_head, w, precision=lax.Precision.HIGHEST, preferred_element_type=out)
 
 
 def _sums_of(w: Array, terms: Sequence[np.ndarray], dtype: DTypeLike) -> list[Array]:
@@ -109,9 +148,7 @@ def _sums_of(w: Array, terms: Sequence[np.ndarray], dtype: DTypeLike) -> list[Ar
     if w.dtype == jnp.float16:  # Too narrow for the gradients of these sums.
         w = w.astype(jnp.float32)
     w = jnp.maximum(w, VANISHING_LOG_DECAY)
-    # A product for each head needs no transposes.
-    per_head = jnp.zeros_like(w[..., :1, :1]) + constant(np.concatenate(terms).astype(w.dtype), w)
-    sums = jnp.matmul(per_head, w, precision=lax.Precision.HIGHEST).astype(dtype)
+    sums = times_terms(np.concatenate(terms), w).astype(dtype)
     return jnp.split(sums, np.cumsum([len(x) for x in terms[:-1]]), -2)
 
 
@@ -132,16 +169,25 @@ def _up_to_edges(length: int) -> list[np.ndarray]:
     return [earlier, earlier.T]
 
 
-def _cut(x: Array, *sizes: int) -> Array:
+def cut(x: Array, *sizes: int) -> Array:
     """Splits the rows into pieces of these sizes."""
     return x.reshape(*x.shape[:-2], x.shape[-2] // math.prod(sizes), *sizes, x.shape[-1])
 
 
-def _reshaped(x: Array, kept: int, *sizes: int) -> Array:
-    """Keeps the first axes and their sharding, which JAX cannot infer if several others change."""
+def stacked(kinds: Sequence[Array]) -> Array:
+    """To [..., kind, L, N]. Unlike jnp.stack, XLA fuses it with its inputs."""
+    first, *others = (x[..., None, :, :] for x in kinds)
+    kind = constant(np.arange(len(kinds))[:, None, None], first)
+    for index, x in enumerate(others, 1):
+        first = jnp.where(kind == index, x, first)
+    return first
+
+
+def reshaped(x: Array, kept: int, shape: Sequence[int]) -> Array:
+    """Keeps the sharding of the first axes, which JAX cannot always infer."""
     sharding = jax.typeof(x).sharding
     explicit = sharding.update(spec=sharding.spec[:kept]) if sharding.mesh.explicit_axes else None
-    return lax.reshape(x, (*x.shape[:kept], *sizes), out_sharding=explicit)
+    return lax.reshape(x, shape, out_sharding=explicit)
 
 
 def _all_levels(
@@ -163,7 +209,7 @@ def _all_levels(
         late = (constant(_follows_cut(level, length)[:, None], w) for level in levels(length))
         return jnp.stack([jnp.where(x, query.astype(wide), key.astype(wide)) for x in late], -3)
 
-    both = decayed(map(rows, queries, itertools.cycle(keys)), _cut(at_cuts, length))
+    both = decayed(map(rows, queries, itertools.cycle(keys)), cut(at_cuts, length))
     products = jnp.unstack(dot(both, both[..., : len(keys) * length, :], "ik,jk"), axis=-3)
     return decayed(queries, from_start), decayed(keys, to_end), products
 
@@ -181,13 +227,6 @@ def _each_level(
     *at_cuts, from_start, to_end = _sums_of(w, [*terms, *_up_to_edges(length)], wide)
     exponents = iter([None, None, *at_cuts])
 
-    def stack(kinds: Sequence[Array]) -> Array:  # Unlike jnp.stack, XLA fuses it with its inputs.
-        first, *others = (x.astype(dot.dtype)[..., None, :, :] for x in kinds)
-        kind = constant(np.arange(len(kinds))[:, None, None], first)
-        for index, x in enumerate(others, 1):
-            first = jnp.where(kind == index, x, first)
-        return first
-
     def decayed(x: Array, exponent: Array | None) -> Array:
         if exponent is not None:
             x = x.astype(wide) * jnp.exp(exponent)[..., None, :, :]
@@ -195,15 +234,16 @@ def _each_level(
 
     def product(level: int) -> Array:
         late, early = (
-            decayed(lax.collapse(_cut(x, 2, level)[..., side, :, :], -3, -1), next(exponents))
+            decayed(lax.collapse(cut(x, 2, level)[..., side, :, :], -3, -1), next(exponents))
             for x, side in ((all_queries, 1), (all_keys, 0))
         )
         *batch, rows, _ = late.shape
         columns = early.shape[-2]
         pieces = rows // level, 1, level, columns // level, 1, level
-        products = _reshaped(dot(late, early, "ik,jk"), len(batch), *pieces)
-        return _reshaped(products.repeat(2, -2).repeat(2, -5), len(batch), 2 * rows, 2 * columns)
+        products = reshaped(dot(late, early, "ik,jk"), len(batch), (*batch, *pieces))
+        products = products.repeat(2, -2).repeat(2, -5)
+        return reshaped(products, len(batch), (*batch, 2 * rows, 2 * columns))
 
-    all_queries, all_keys = stack(queries), stack(keys)
+    all_queries, all_keys = (stacked([x.astype(dot.dtype) for x in xs]) for xs in (queries, keys))
     products = [product(level) for level in levels(length)]
     return decayed(all_queries, from_start), decayed(all_keys, to_end), products
