@@ -32,6 +32,8 @@ RANK_FACTORS = {"decay_rank": 2.5, "rate_rank": 2.5, "value_rank": 1.7, "gate_ra
 # The low-rank paths, by the letter in their parameters' names, with what stands between their two
 # products: the decay's, the rate's, the gate's and that of the blend with `v_first`.
 LOW_RANK: dict[str, fused.Activation] = {"w": "tanh", "a": "none", "g": "sigmoid", "v": "none"}
+# Tokens for each channel. With fewer, joining the paths' matrices costs more than their mixes do.
+TO_JOIN = 2
 
 ByPath = Mapping[str, jax.Array]
 
@@ -312,8 +314,7 @@ class Block(_ValueResidualLayer[BlockState], _layers.Block):
             )
 
         att, paths, (batch, time, width) = self.att, _paths(v_first), x.shape
-        # For fewer tokens, joining the low-rank matrices would cost more than their mixes.
-        unmixed = isinstance(batch * time, int) and time > 1 and 2 * batch * time >= width
+        unmixed = isinstance(batch * time, int) and time > 1 and batch * time >= TO_JOIN * width
         names = "rkv" if unmixed else "rwkvag"
         first = norm_and_mix(x, self.ln1, map(att._share, names), state.time_shift, unmixed)
         mixes = dict(zip(names, first.mixes, strict=True))

@@ -12,6 +12,7 @@ import pytest
 from flax import nnx
 
 from jax_rwkv import checkpoint, training
+from jax_rwkv.nn import rwkv7
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -19,6 +20,7 @@ MODELS = ["tiny-v4", "random-v4", "tiny-v5.2", "tiny-v6", "tiny-v7", "random-v7"
 ONE_OF_EACH_VERSION = ["random-v4", "tiny-v5.2", "tiny-v6", "random-v7"]
 LOGITS_BOUND = 1e-4
 GRADIENT_BOUND = 1e-3
+JOINING = 2 * rwkv7.TO_JOIN  # Rows of random-v7's tokens, for it to join its low-rank paths.
 
 # The ops' own tests hold "xla" to the same masks and resets, and it is far slower to compile.
 on_the_kernels = pytest.mark.parametrize("official", ["cuda"], indirect=True)
@@ -50,6 +52,20 @@ def test_whole_sequence(official, name):
     logits, _ = model(tokens[None])
     assert logits.dtype == jnp.float32
     assert error(logits[0], expected) <= LOGITS_BOUND
+
+
+@on_the_kernels
+def test_joined_low_rank_paths_follow_the_state_the_mask_and_resets(official):
+    model, tokens, expected = official()
+    start, mask = 5, np.ones((JOINING, len(tokens)), bool)
+    mask[1:, [0, 1, 9, 10, -1]] = False
+    reset, rows = np.zeros_like(mask), np.zeros(mask.shape, int)
+    _, state = model(tokens[None, :start])
+    rows[0], reset[0, 0] = tokens, True
+    rows[1:, mask[1]] = tokens[start:]
+    logits, _ = model(rows, state, mask, reset)
+    assert error(logits[0], expected) <= LOGITS_BOUND
+    assert error(logits[1, mask[1]], expected[start:]) <= LOGITS_BOUND
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -88,13 +104,15 @@ def test_gradients(official, reference_dir, name, scan_layers, remat):
 
 
 @on_the_kernels
-@pytest.mark.parametrize(("dtype", "bound"), [(jnp.float32, GRADIENT_BOUND), (jnp.bfloat16, 4e-2)])
-def test_the_gradients_of_the_training_loss(official, reference_dir, dtype, bound):
+@pytest.mark.parametrize(
+    ("dtype", "bound", "rows"), [(jnp.float32, GRADIENT_BOUND, JOINING), (jnp.bfloat16, 4e-2, 1)]
+)
+def test_the_gradients_of_the_training_loss(official, reference_dir, dtype, bound, rows):
     model, _, _ = official("random-v7", dtype)
     expected = dict(np.load(reference_dir / "random-v7-grads.npz"))
     tokens, expected_loss = expected.pop("tokens"), expected.pop("loss")
     assert tokens[1:-1].all()  # Id 0 would start a document.
-    loss, gradients = nnx.jit(nnx.value_and_grad(training.loss))(model, tokens[None])
+    loss, gradients = nnx.jit(nnx.value_and_grad(training.loss))(model, np.tile(tokens, (rows, 1)))
     by_name = {".".join(map(str, path)): g[...] for path, g in nnx.to_flat_state(gradients)}
     assert error(loss, expected_loss) <= bound / 10
     for parameter, gradient in expected.items():
