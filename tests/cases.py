@@ -116,12 +116,14 @@ def _draw_delta_rule(rng, sizes, by_channel):
     batch, time, groups, size = shape = tuple(sizes[axis] for axis in "BTHN")
     heads, values = (batch, time, groups * sizes["R"]), sizes.get("V", size)
     k = rng.normal(size=shape)
+    # Stretches of tokens take turns, since the kernels keep more bits where beta passes 1.
+    highest_beta = 1 + np.add.outer(np.arange(batch), np.arange(time) // 40) % 2
     return {
         "q": rng.normal(size=shape),
         "k": k / np.linalg.norm(k, axis=-1, keepdims=True) * rng.uniform(0.5, 1, (*shape[:3], 1)),
         "v": rng.normal(size=(*heads, values)),
         "log_decay": -np.exp(rng.normal(-3, 2, (*heads, size) if by_channel else heads)),
-        "beta": rng.uniform(0, 2, heads),
+        "beta": rng.uniform(0, highest_beta[..., None], heads),
         "state": rng.normal(size=(batch, heads[2], size, values)),
     } | _draw_flags(rng, batch, time)
 

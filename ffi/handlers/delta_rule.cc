@@ -8,7 +8,7 @@
 namespace jax_rwkv {
 namespace {
 
-constexpr size_t kInputs = 5;  // q, k, v, w and the gates.
+constexpr size_t kInputs = 5;  // q, k, v, w and beta.
 
 // The sizes and types that all of a call's buffers follow.
 struct Layout {
@@ -29,13 +29,13 @@ struct Layout {
   }
 
   Inputs take_inputs(Call& call, const Expected& k, const Expected& v, const Expected& w,
-                     const Expected& gates) const {
+                     const Expected& beta) const {
     Inputs inputs{};
     inputs.r = call.operand("q", k);
     inputs.k = call.operand("k", k);
     inputs.v = call.operand("v", v);
     inputs.w = call.operand("w", w);
-    inputs.gates = call.operand("gates", gates);
+    inputs.gates = call.operand("beta", beta);
     inputs.scale = call.attribute<float>("scale");
     inputs.normalize = call.attribute<bool>("normalize");
     return inputs;
@@ -48,7 +48,7 @@ struct Layout {
   Expected state{};
 };
 
-// The operands that both passes start with: (q, k, v, w?, gates, state?, flags?).
+// The operands that both passes start with: (q, k, v, w, beta, state?, flags?).
 struct SequenceOperands {
   explicit SequenceOperands(Call& call) : layout(call, /*is_sequence=*/true) {
     const int size = layout.keys;
@@ -60,44 +60,46 @@ struct SequenceOperands {
         call.narrow("the sequence length", call.peek(2).element_count() / (blocks * size));
     const auto count = [&](int tokens) { return blocks * ((time + int64_t{tokens} - 1) / tokens); };
     tensor = {layout.type, blocks * time * size};
-    decay = Expected{ffi::F32, tensor.elements}.optional();
-    gates = {ffi::F32, count(kChunkTokens) * int64_t{sizeof(ChunkGates) / sizeof(float)}};
+    beta = Expected{ffi::F32, blocks * time}.by_element();
+    const bool by_channel = static_cast<int64_t>(call.peek(3).element_count()) > beta.elements;
+    decay = by_channel ? Expected{ffi::F32, tensor.elements} : beta;
     records = {ffi::BF16,
                count(span_tokens(layout.dtype, size)) * DeltaRule::record_elements(size)};
+    seams = Expected{ffi::F32, blocks * most_seams(time, size) * seam_words(size)}.by_element();
     inputs = layout.take_inputs(call, {layout.type, tensor.elements / layout.group}, tensor, decay,
-                                gates);
-    decay.is_optional = !inputs.w;
+                                beta);
     state = call.operand<float>("state", layout.state.optional());
     const auto* flags =
         call.operand<uint32_t>("flags", Expected{ffi::U32, count(kChunkTokens), 4}.optional());
-    const DType decay_dtype = inputs.w ? DType::kFloat32 : layout.dtype;
+    const DType decay_dtype = by_channel ? DType::kFloat32 : layout.dtype;
     sequences = {layout.state_rows, time,        layout.heads, size,
                  layout.dtype,      decay_dtype, flags,        layout.group};
   }
 
   Layout layout;
-  Expected tensor{}, decay{}, gates{}, records{};
+  Expected tensor{}, decay{}, beta{}, records{}, seams{};
   Inputs inputs{};
   const float* state = nullptr;
   Sequences sequences{};
 };
 
-// (inputs, state?, flags?) -> (y, final state, records?)
+// (inputs, state?, flags?) -> (y, final state, records?, seams)
 void forward(Call& call) {
-  if (!call.require_counts(kInputs + 2, 3)) return;
+  if (!call.require_counts(kInputs + 2, 4)) return;
   const SequenceOperands given(call);
-  const ForwardCall work{given.sequences,
-                         given.inputs,
-                         given.state,
-                         call.result("y", given.tensor),
-                         call.result<float>("final state", given.layout.state),
-                         call.result("records", given.records.optional())};
+  ForwardCall work{given.sequences,
+                   given.inputs,
+                   given.state,
+                   call.result("y", given.tensor),
+                   call.result<float>("final state", given.layout.state),
+                   call.result("records", given.records.optional())};
+  work.sequences.seams = call.result("seams", given.seams);
   call.enqueue([&](cudaStream_t stream) { return DeltaRule::forward(work, stream); });
 }
 
-// (inputs, state?, flags?, records, dy, d final state?) -> (gradients, d state?)
+// (inputs, state?, flags?, records, dy, d final state?) -> (gradients, d state?, seams)
 void backward(Call& call) {
-  if (!call.require_counts(kInputs + 5, kInputs + 1)) return;
+  if (!call.require_counts(kInputs + 5, kInputs + 2)) return;
   const SequenceOperands given(call);
   const Expected state = given.layout.state.optional();
   BackwardCall work{given.sequences, given.inputs, call.operand("records", given.records),
@@ -106,8 +108,9 @@ void backward(Call& call) {
   work.gradients.k = call.result("dk", given.tensor);
   work.gradients.v = call.result("dv", given.tensor);
   work.gradients.w = call.result("dw", given.decay);
-  work.gradients.gates = call.result("d gates", given.gates);
+  work.gradients.gates = call.result("d beta", given.beta);
   work.d_state = call.result<float>("d state", state);
+  work.sequences.seams = call.result("seams", given.seams);
   call.enqueue([&](cudaStream_t stream) { return DeltaRule::backward(work, stream); });
 }
 

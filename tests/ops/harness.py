@@ -153,14 +153,6 @@ def run(op, implementation, arguments, cotangents=None):
     return jax.device_get(_compiled[key](*inputs))
 
 
-def few_sums(op):
-    """Under a weak decay, or over a few tokens, this gradient is one long sum for each head.
-
-    Its norm over a few heads can be near 0 by chance. test_delta_rule.py checks it over many.
-    """
-    return ["log_decay"] if op.inputs.get("log_decay") == "BTH" else []
-
-
 def check(op, implementation, arguments, ill_conditioned=()):
     """Checks every output and gradient, and returns them."""
     dtype = dtype_of(arguments)

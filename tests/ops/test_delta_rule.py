@@ -53,34 +53,40 @@ def test_deltanet_has_no_decay(op, implementation):
 
 @fast_paths
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-@pytest.mark.parametrize(
-    ("op", "beta", "ill_conditioned"),  # For the 16-bit kernels alone; see docs/numerics.md.
-    [
-        (GDN, 0.97, ["beta"]),
-        (GDN, 1.99, ["q", "log_decay", "beta"]),
-        (KDA, 0.97, ["v", "beta"]),
-        (KDA, 1.99, ["outputs", "q", "k", "v", "log_decay", "beta", "state"]),
-    ],
-    ids=["gdn-0.97", "gdn-1.99", "kda-0.97", "kda-1.99"],
-)
-def test_one_key_repeated(op, implementation, dtype, beta, ill_conditioned, request):
+@both_decays
+@pytest.mark.parametrize("beta", [0.97, 1.99])
+def test_one_key_repeated(op, implementation, dtype, beta):
     def edit(arguments):
         unflagged(arguments)
         key = arguments["k"][:, :1]
         arguments["k"][:] = key / np.linalg.norm(key, axis=-1, keepdims=True)
         arguments["beta"][:], arguments["log_decay"][:] = beta, -0.01
 
-    arguments = op.make(dtype, edit=edit)
-    loose = ill_conditioned if (implementation, dtype) == ("cuda", "bfloat16") else []
-    cotangents, expected = harness.expect(op, arguments)
-    outputs, gradients = harness.run(op, implementation, arguments, cotangents)
-    harness.assert_gradients(dtype, gradients, expected[1], loose)
-    bound = harness.ILL_CONDITIONED if "outputs" in loose else harness.BOUNDS[dtype][0]
-    for name, x, reference in zip(op.outputs, outputs, expected[0], strict=True):
-        harness.assert_close(x, reference, bound, name)
-    if loose:  # A known fault: the checks above only keep it from growing.
-        request.applymarker(pytest.mark.xfail(reason=f"{loose} miss their bounds"))
-        harness.assert_results(op, dtype, (outputs, gradients), expected, ["k"])
+    check(op, implementation, op.make(dtype, edit=edit), ["k"])
+
+
+@both_decays
+@implementations("cuda")
+@pytest.mark.parametrize(
+    ("dtype", "beta", "distinct_keys"),
+    [
+        ("float16", 1.99, 1),
+        ("float16", 1.99, 400),  # Reflections, which never forget an error.
+        ("bfloat16", 1.0, 400),
+        ("bfloat16", 1.0, 16),  # G grows where no key erases it, and no chunk has a key twice.
+        ("bfloat16", 0.1, 1),
+    ],
+)
+def test_rounding_does_not_build_up_under_a_weak_decay(
+    op, implementation, dtype, beta, distinct_keys
+):
+    def edit(arguments):
+        keys = arguments["k"][:, np.arange(400) % distinct_keys]
+        arguments["k"] = keys / np.linalg.norm(keys, axis=-1, keepdims=True)
+        arguments["beta"][:], arguments["log_decay"][:] = beta, -1e-4
+
+    flags = ["mask", "reset"]
+    check(op, implementation, op.make(dtype, wide=True, without=flags, edit=edit, B=2, T=400, H=1))
 
 
 @fast_paths
@@ -125,10 +131,10 @@ def test_the_state_is_indexed_key_then_value(op, implementation):
 @pytest.mark.sanitize
 @pytest.mark.parametrize(("keys", "values"), [(64, 128), (128, 256)])
 def test_a_wide_head_becomes_several(op, implementation, keys, values):
-    arguments = op.make("bfloat16", wide=True, B=1, T=40, H=2, R=2, N=keys, V=values)
+    arguments = op.make("bfloat16", wide=True, B=2, T=40, H=2, R=2, N=keys, V=values)
     arguments["k"][:, 20:] = arguments["k"][:, 20:21]  # So that the kernel keeps the low bits.
     arguments["beta"][:, 20:] = 0.9
-    check(op, implementation, arguments, harness.few_sums(op))
+    check(op, implementation, arguments)
 
 
 @implementations("cuda")

@@ -162,7 +162,9 @@ def test_chained_calls_match_one_pass(recurrence, implementation):
 @on_cuda
 @on_shared_compilations
 def test_padding_is_inert_whatever_it_holds(recurrence, implementation, dtype, side):
-    arguments = recurrence.make(dtype, edit=unflagged)
+    # Over so few tokens, the gradient of a head's one decay is a single sum that may be near 0.
+    heads = {"R": 8} if recurrence.inputs["log_decay"] == "BTH" and dtype == "bfloat16" else {}
+    arguments = recurrence.make(dtype, edit=unflagged, **heads)
     mask = arguments["mask"]
     time = np.arange(mask.shape[1])
     for row, length in enumerate([0, 3, 17]):
@@ -173,8 +175,7 @@ def test_padding_is_inert_whatever_it_holds(recurrence, implementation, dtype, s
         arguments[name][~mask] = np.nan
         arguments[name][~mask, ..., ::2] = np.inf
     with np.errstate(invalid="ignore"):
-        loose = harness.few_sums(recurrence)
-        (y, state), gradients = check(recurrence, implementation, arguments, loose)
+        (y, state), gradients = check(recurrence, implementation, arguments)
     np.testing.assert_array_equal(state[0], arguments["state"][0])
     for x in [y, *(gradients[name] for name in tokens_of(recurrence))]:
         np.testing.assert_array_equal(harness.widen(x)[~mask], 0)

@@ -20,7 +20,10 @@ struct Tile {
     return reinterpret_cast<Element*>(
         &piece(row, column / kPieceElements))[column % kPieceElements];
   }
-  __device__ uint4& half_row(int slice, int row, int half) { return piece(row, 2 * slice + half); }
+  // Every four slices repeat the XOR's pattern, which saves working out addresses.
+  __device__ uint4& half_row(int slice, int row, int half) {
+    return (&piece(row, 2 * (slice & 3) + half))[2 * (slice & ~3)];
+  }
 
   uint4 pieces[kFragmentSize][kRowPieces];
 };

@@ -7,11 +7,11 @@
 namespace jax_rwkv::delta_rule {
 namespace {
 
-// Adds up x over the threads that move one token. With kStride 2, even and odd ones stay apart.
-template <int N, int kStride = 1>
+// Adds up x over the threads that move one token.
+template <int N>
 __device__ inline float sum_over_row(float x) {
 #pragma unroll
-  for (int bit = kStride; bit < ChunkMover<N>::kRowThreads; bit *= 2) {
+  for (int bit = 1; bit < ChunkMover<N>::kRowThreads; bit *= 2) {
     x += __shfl_xor_sync(kWholeWarp, x, bit);
   }
   return x;
@@ -34,31 +34,38 @@ __device__ inline void project(HalfTile<N>& gradient, HalfTile<N>& x) {
   place = Packed<T, 8>::of([&](int i) { return d[i] - along * own[i]; });
 }
 
+__device__ inline float sum_of_squares(const Fragment& rounded) {
+  const Accumulator x = unpack(rounded);
+  float sum = 0.0f;
+#pragma unroll
+  for (int i = 0; i < kLaneElements; ++i) sum += x.at[i] * x.at[i];
+  return sum;
+}
+
 template <class T, class W, int N>
 struct Backward {
   using Sweep = delta_rule::Sweep<T, W, N>;
+  using Keys = typename Sweep::Keys;
   using Crossing = jax_rwkv::Crossing<N, kByChannel<W> ? 4 : kSlices<N>>;
-  using Terms = BoundaryTerms;
-  using Extra = FragmentStore<kSlices<N>>;  // Z^T.
+  using Extra = HalfTile<N>;  // W. Its low part waits in dk.
   // The type of q and k once they are prepared.
   using Raw = std::conditional_t<kByChannel<W>, T, BFloat16>;
-  // Each warp's part of the gates' gradients, in the order of ChunkGates.
-  using GateParts = PerToken[kSlices<N>][2];
+
+  struct Terms : BoundaryTerms {
+    Accumulator overlap;  // In the two warps that follow those of the pairings.
+  };
 
   struct Slot : ChannelTiles<W, N> {
-    __device__ Keys<N> keys() {
+    __device__ Keys keys() {
       if constexpr (kByChannel<W>) {
-        return {dq, dk, this->b};
+        return {dq, dk, this->b, reinterpret_cast<typename Keys::LowParts*>(&this->w)};
       } else {
-        return {q, k, k};
+        return {q, k, k, &dq};
       }
     }
-    __device__ GateParts& gate_parts() {
-      if constexpr (kByChannel<W>) {
-        return reinterpret_cast<GateParts&>(this->b);
-      } else {
-        return own_parts;
-      }
+    __device__ bool is_precise() const { return prepared.saved.precise; }
+    __device__ Fragment low_errors_in(int slice) const {
+      return (*low_errors)[slice][lane_index()];
     }
 
     HalfTile<N> q, k, dq, dk;
@@ -67,7 +74,10 @@ struct Backward {
     };
     FragmentStore<kSlices<N>> errors;
     Prepared<W, N> prepared;  // Its pairings give way to their gradients.
-    std::conditional_t<kByChannel<W>, char, GateParts> own_parts;
+    PerToken d_beta;
+    PerToken d_log_decay[kByChannel<W> ? 1 : kSlices<N>];  // The head's: each warp's part.
+    const LowErrors<N>* low_errors;                        // In the record.
+    bool g_dwarfs_reads;
   };
 
   template <class Visit>
@@ -84,6 +94,7 @@ struct Backward {
     const auto copy = [](uint4* to, const uint4* from) { ptx::copy_async(to, from, true); };
     move_pieces<2 * N>(slot.errors, record.chunks[c].errors, copy);
     move_pieces<2 * N>(slot.prepared.saved, record.chunks[c].saved, copy);
+    if (threadIdx.x == 0) slot.low_errors = &record.low_errors[c];
   }
 
   __device__ void prefetch(Slot& slot, const ChunkMover<N>& mover) const {
@@ -101,40 +112,43 @@ struct Backward {
     mover.drain(to.v, slot.v);
     if constexpr (kByChannel<W>) mover.drain(to.w, slot.w);
 
-    const int place = threadIdx.x % ChunkMover<N>::kRowThreads;
-    const bool has_part = !kByChannel<W> || place % 2 == 0;
-    const float sum =
-        sum_over_row<N, 2>(has_part ? slot.gate_parts()[place / 2][place % 2][mover.row] : 0.0f);
-    if (place < 2 && mover.exists) {
-      ChunkGates& gates = static_cast<ChunkGates*>(to.gates)[mover.chunk];
-      (place ? gates.log_decay : gates.beta)[mover.row] = mover.real ? sum : 0.0f;
+    const bool of_decay = lane_index() >= kChunkTokens;
+    if (!mover.moves_gates || !mover.gate.exists || (kByChannel<W> && of_decay)) return;
+    const int token = lane_index() % kChunkTokens;
+    float d_log_decay = 0.0f;
+    if constexpr (!kByChannel<W>) {
+      for (const PerToken& part : slot.d_log_decay) d_log_decay += part[token];
     }
+    const float gradient = of_decay ? d_log_decay : slot.d_beta[token];
+    static_cast<float*>(of_decay ? to.w : to.gates)[mover.gate.offset] =
+        mover.gate.real ? gradient : 0.0f;
   }
 
   // The record has the pairings, so each warp is left with its own slice of the tiles.
-  __device__ static void prepare(Slot* slots, const FlagWindow<kForward>& flags) {
+  __device__ void prepare(Slot* slots, const FlagWindow<kForward>& flags) const {
     const int warp = warp_index();
-    const auto convert = [&](HalfTile<N>& tile) {
-      if constexpr (!kIsBFloat16<T>) {
-        const Fragment converted = pack(unpack<T>(load<kLeft>(tile, warp)));
-        __syncwarp();
-        store(tile, warp, converted);
-      }
-    };
 #pragma unroll 2
     for (int c = 0; c < kSpanChunks<N>; ++c) {
       Slot& slot = slots[c];
       Prepared<W, N>& prepared = slot.prepared;
       const ChunkFlags own_flags = flags[c];
-      if (threadIdx.x == 0) prepared.flags = own_flags;
-      convert(slot.dy);
+      const bool precise = slot.is_precise() || g_dwarfs_reads;
+      if (threadIdx.x == 0) {
+        prepared.flags = own_flags;
+        prepared.precise = precise;
+      }
+      if (slot.is_precise()) prefetch_bytes(slot.low_errors, sizeof(LowErrors<N>));
+      if constexpr (!kIsBFloat16<T>) {
+        const Fragment converted = pack(unpack<T>(load<kLeft>(slot.dy, warp)));
+        __syncwarp();
+        store(slot.dy, warp, converted);
+      }
       if constexpr (kByChannel<W>) {
-        const LogDecays<float, kTokenRows> w(slot.w, warp);
         const Fragment q = load<kLeft>(slot.q, warp), k = load<kLeft>(slot.k, warp);
-        store_decayed<false>(slot.keys(), prepared.decay, warp, unpack<T>(q), unpack<T>(k), w);
+        Decayed(unpack<T>(q), unpack<T>(k), {slot.w, warp})
+            .store_in(slot.keys(), prepared.decay, warp, precise);
       } else {
-        convert(slot.q);
-        convert(slot.k);
+        if constexpr (Keys::kAreRounded) store_converted(slot.keys(), warp, precise);
         if (threadIdx.x == 0) prepared.decay.factor = prepared.saved.decay;
       }
     }
@@ -142,114 +156,177 @@ struct Backward {
 
   __device__ static void write(Accumulator (&state)[kSlices<N>], Slot& slot,
                                const Fragment& writers) {
-    const Fragment tile = load_transposed<kLeft>(slot.keys().b, warp_index());
-    const SplitFragment b = split(unpack(tile) * by_column(slot.prepared.saved.b));
-    const auto add = [&](const Fragment& part) {
+    const Saved& saved = slot.prepared.saved;
+    const Keys keys = slot.keys();
+    Accumulator tile = unpack(load_transposed<kLeft>(keys.b, warp_index()));
+    if (Keys::kAreRounded && slot.is_precise()) {
+      tile = tile + unpack(keys.template low<kLeft, true>(kOfB, warp_index()));
+    }
+    const Accumulator b = tile * (by_column(saved.b) * by_column(saved.beta));
 #pragma unroll
-      for (int slice = 0; slice < kSlices<N>; ++slice) {
-        add_product(state[slice], part & writers, load<kRight>(slot.errors, slice));
-      }
-    };
-    if (slot.prepared.saved.delicate) add(b.low);
-    add(b.high);
+    for (int slice = 0; slice < kSlices<N>; ++slice) {
+      add_product(state[slice], pack(b) & writers, load<kRight>(slot.errors, slice));
+    }
+    if (!slot.is_precise()) return;
+    const SplitFragment parts = split(b) & writers;
+#pragma unroll
+    for (int slice = 0; slice < kSlices<N>; ++slice) {
+      add_product(state[slice], parts.low, load<kRight>(slot.errors, slice));
+      add_product(state[slice], parts.high, slot.low_errors_in(slice));
+    }
   }
 
-  __device__ static Accumulator advance(ValueRows<N>& g, Slot& slot, Extra& z_store) {
+  __device__ static Accumulator advance(ValueRows<N>& g, Slot& slot, Extra& w_store) {
+    const int warp = warp_index();
     const Advanced advanced = delta_rule::advance<kBackward, 1>(
-        &g, slot.keys(), slot.prepared, unpack(load_transposed<kLeft>(slot.dy, warp_index())));
-    store(z_store, warp_index(), advanced.solved);
+        &g, slot.keys(), slot.prepared, unpack(load_transposed<kLeft>(slot.dy, warp)));
+    store<true>(w_store, warp, pack(advanced.solved));
+    if (slot.is_precise()) {
+      if constexpr (kByChannel<W>) __syncthreads();  // Until then, dk holds A.
+      store<true>(slot.dk, warp, split(advanced.solved).low);
+    }
     return advanced.output;
   }
 
-  __device__ static void advanced(Slot&, int) {}
+  __device__ void advanced(Slot& slot, int chunk) const {
+    if constexpr (kByChannel<W>) {
+      if (!slot.prepared.precise) return;
+      sequence.mover(chunk, slot.prepared.flags).fetch(slot.w, call.inputs.w);
+      ptx::commit_copies();
+    }
+  }
 
   // E in one slice of values: [token, value].
   struct Written {
     __device__ Written(Slot& slot, int slice)
-        : errors(load_transposed<kRight>(slot.errors, slice)) {}
+        : errors(load_transposed<kRight>(slot.errors, slice)), slot(slot), slice(slice) {}
+    __device__ Fragment low() const { return transpose(slot.low_errors_in(slice)); }
+
     Fragment errors;
+    Slot& slot;
+    int slice;
   };
 
+  template <bool kWithLowPart = true>
   __device__ static void add_exit_terms(Terms& terms, const Fragment& entry, const Fragment& g,
                                         const Written& written) {
     add_product(terms.b, g, written.errors);
     add_product(terms.through, entry, g);
+    if (kWithLowPart && written.slot.is_precise()) add_product(terms.b, g, written.low());
   }
 
-  // The first two warps also find a pairing's gradient each.
+  // Some warps have a side job: the first two find a pairing's gradient each.
   __device__ static void sum_over_values(Terms& terms, const KeyRows<N>& entry, Crossing& g,
-                                         Slot& slot, Extra& z_store) {
-    const bool of_q = warp_index() == kOfQ;
-    Accumulator d_pairing{};
-    const auto sum = [&](auto with_pairing) {
+                                         Slot& slot, Extra& w_store) {
+    const bool of_q = warp_index() % 2 == 0;
+    if (warp_index() < 2) {
+      const Accumulator weights = weigh_pairing<W>(slot.prepared.saved, of_q);
+      const Accumulator pairs = sum_pairing(of_q, slot, w_store);
+      if (!of_q) store_diagonal(slot.d_beta, pairs);  // Each token's W times its E.
+      store_pairing(slot.prepared, of_q, pairs * weights);
+    } else if (!kByChannel<W> && warp_index() < 4) {
+      terms.overlap = overlap<BFloat16>(of_q ? slot.q : slot.k, slot.k);
+    }
+    if (warp_index() == kSlices<N> / 2) compare_sizes(g, slot, w_store);
+#pragma unroll
+    for (int slice = 0; slice < kSlices<N>; ++slice) {
+      add_product(terms.r, entry.at[slice], load<kRight>(slot.dy, slice));
+      add_product(terms.a, entry.at[slice], load<kRight>(w_store, slice));
+      if (slice >= Crossing::kFirstHeld) {
+        add_exit_terms<false>(terms, entry.at[slice], g.receive(slice), {slot, slice});
+      }
+    }
+    if (slot.is_precise()) {
 #pragma unroll
       for (int slice = 0; slice < kSlices<N>; ++slice) {
-        const Fragment dy = load<kRight>(slot.dy, slice);
-        const Fragment z = load_transposed<kRight>(z_store, slice);
-        const Written written(slot, slice);
-        if constexpr (decltype(with_pairing)::value) {
-          add_product(d_pairing, select(of_q, dy, z), written.errors);
-        }
-        add_product(terms.r, entry.at[slice], dy);
-        add_product(terms.a, entry.at[slice], z);
+        add_product(terms.a, entry.at[slice], load<kRight>(slot.dk, slice));
         if (slice >= Crossing::kFirstHeld) {
-          add_exit_terms(terms, entry.at[slice], g.receive(slice), written);
+          add_product(terms.b, g.receive(slice), transpose(slot.low_errors_in(slice)));
         }
       }
-    };
-    if (warp_index() > kOfK) return sum(std::false_type{});
-    sum(std::true_type{});
-
-    Saved& saved = slot.prepared.saved;
-    const ChunkFlags flags = slot.prepared.flags;
-    d_pairing = d_pairing * by_column(saved.k_norm) * by_row(of_q ? saved.q_norm : saved.k_norm);
-    if (!of_q) d_pairing = Accumulator{} - d_pairing;
-    if constexpr (!kByChannel<W>) d_pairing = d_pairing * HeadLogDecays(saved.gates).between();
-    Fragment mask = select(of_q, run_mask<kUpTo>(), run_mask<kBefore>());
-    if (flags.resets()) mask = mask & flags.same_document();
-    store(saved.pairings, warp_index(), pack(d_pairing * by_column(saved.gates.beta)) & mask);
-    store(saved.pairings, warp_index() + kOfQWithoutBeta, pack(d_pairing) & mask);
+    }
+    if (kByChannel<W> && slot.prepared.precise) ptx::wait_for_copies<1>();
   }
 
-  __device__ static void finish_keys(Terms& terms, Slot& slot) {
+  // dY E^T or W E^T.
+  __device__ static Accumulator sum_pairing(bool of_q, Slot& slot, Extra& w_store) {
+    HalfTile<N>& readers = of_q ? slot.dy : w_store;
+    Accumulator sum{};
+#pragma unroll
+    for (int slice = 0; slice < kSlices<N>; ++slice) {
+      add_product(sum, load<kLeft>(readers, slice), Written(slot, slice).errors);
+    }
+    if (!slot.is_precise()) return sum;
+#pragma unroll 4
+    for (int slice = 0; slice < kSlices<N>; ++slice) {
+      const Written written(slot, slice);
+      add_product(sum, load<kLeft>(readers, slice), written.low());
+      if (!of_q) add_product(sum, load<kLeft>(slot.dk, slice), written.errors);
+    }
+    return sum;
+  }
+
+  // Under a weak decay, G grows without end where no key erases it, and its rounding with it. A
+  // sample shows that: W is then smaller than G in every lane.
+  __device__ static void compare_sizes(Crossing& g, Slot& slot, Extra& w_store) {
+    constexpr int kSlice = kSlices<N> - 1;
+    const float usual = sum_of_squares(g.receive(kSlice)) * slot.prepared.saved.key_square;
+    const float found = sum_of_squares(load<kLeft>(w_store, kSlice));
+    const bool is_usual = __any_sync(kWholeWarp, found >= usual);
+    if (lane_index() == 0) slot.g_dwarfs_reads = !is_usual;
+  }
+
+  __device__ void finish_keys(Terms& terms, Slot& slot) {
+    g_dwarfs_reads = slot.g_dwarfs_reads;
+    slot.is_precise() ? finish_keys_in<true>(terms, slot) : finish_keys_in<false>(terms, slot);
+  }
+
+  template <bool kPrecise>
+  __device__ static void finish_keys_in(Terms& terms, Slot& slot) {
     const int warp = warp_index();
     Saved& saved = slot.prepared.saved;
-    const ChunkFlags flags = slot.prepared.flags;
     const Fragment raw_q = load_transposed<kLeft>(slot.q, warp);
     const Fragment raw_k = load_transposed<kLeft>(slot.k, warp);
     const Accumulator q = unpack<Raw>(raw_q), k = unpack<Raw>(raw_k);
-    const Accumulator beta = by_column(saved.gates.beta);
-    const PerRow decay = slot.prepared.decay.by_row(warp);
+    const auto through_states = [&](const Accumulator& entering, const Accumulator& leaving) {
+      return boundary_gradients<kPrecise>(terms, saved, q, k, entering, leaving,
+                                          slot.prepared.decay.by_row(warp), slot.prepared.flags);
+    };
     KeyGradients d;
     if constexpr (kByChannel<W>) {
       const LogDecays<float, kChannelRows> w(slot.w, warp);
-      d = boundary_gradients(terms, saved, exp(w.sum<kUpTo>()), exp(w.sum<kAfter>()), flags);
-      spread_over_tokens(d, q, k, beta, decay);
-      add_pairs_by_channel(d, q, k, beta, w, saved.pairings);
+      d = through_states(exp(w.sum<kUpTo>()), exp(w.sum<kAfter>()));
+      add_pairs_by_channel<kPrecise>(d, q, k, w, saved.pairings);
       __syncwarp();
       store_transposed<float>(slot.w, warp, d.w);
     } else {
       const Accumulator none = accumulator_of([](int) { return 1.0f; });
-      d = boundary_gradients(terms, saved, none, none, flags);
-      spread_over_tokens(d, q, k, beta, decay);
-      add_pairs_by_head(d, raw_q, raw_k, saved.pairings);
-      store_column_sums(slot.gate_parts()[warp][1], d.w);
+      d = through_states(none, none);
+      add_pairs_by_head<kPrecise>(d, raw_q, raw_k, saved.pairings);
+      if (warp / 2 == 1) {
+        d.w = d.w + decay_within_pairs(terms.overlap,
+                                       load_operand<true>(saved.pairings, warp % 2 ? kOfK : kOfQ));
+      }
+      store_column_sums(slot.d_log_decay[warp], d.w);
     }
-    store_column_sums(slot.gate_parts()[warp][0], k * d.b);
     store_transposed<T>(slot.dq, warp, d.q);
-    store_transposed<T>(slot.dk, warp, d.k + beta * d.b);
+    store_transposed<T>(slot.dk, warp, d.k);
   }
 
   __device__ static void finish() {}
 
   const BackwardCall& call;
   const HeadSequence<N>& sequence;
+  bool g_dwarfs_reads = false;  // In the chunk that was finished last.
 };
 
 }  // namespace
 }  // namespace jax_rwkv::delta_rule
 
 namespace jax_rwkv {
+
+template <int N>
+constexpr int kPrefetchedBytes<delta_rule::Record<N>> = offsetof(delta_rule::Record<N>, low_errors);
 
 cudaError_t DeltaRule::backward(const BackwardCall& call, cudaStream_t stream) {
   return launch_backward<delta_rule::Backward, 64>(call, stream);

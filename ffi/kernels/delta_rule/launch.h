@@ -8,27 +8,22 @@ namespace jax_rwkv {
 
 constexpr float kNormEpsilon = 1e-6f;
 
-// A sequence's gates are [batch, heads, chunks] of these, and so are their gradients. Padding has
-// zeros, and so has the log decay if each channel has its own.
-struct alignas(16) ChunkGates {
-  float beta[kChunkTokens], log_decay[kChunkTokens];
-};
-
-// A step's gates are its beta, [batch, heads]. Its w is [batch, heads, decays].
+// The gates are beta, [batch, heads]. w is [batch, heads, decays].
 struct DeltaStepCall : StepCall {
   int decays;
   DType beta_dtype;
 };
 
 struct DeltaRule {
-  // A record is the state, then for each chunk its errors and what `prepare` found out.
+  // A record is the state, then for each chunk its errors in two parts and what `prepare` found out.
   static constexpr int record_elements(int head_size) {
-    constexpr int kPreparedElements = 1288;
+    constexpr int kPreparedElements = 1280;
     const int chunks = span_tokens(DType::kBFloat16, head_size) / kChunkTokens;
-    return head_size * head_size + chunks * (kChunkTokens * head_size + kPreparedElements);
+    return head_size * head_size + chunks * (2 * kChunkTokens * head_size + kPreparedElements);
   }
 
-  // A decay_dtype of float32 says that there is a w. The gradients of r and k are each head's own.
+  // The gates are beta, float32 [batch, time, heads]. So is w, unless a decay_dtype of float32 says
+  // that each channel has its own. The gradients of r and k are each head's own.
   static cudaError_t forward(const ForwardCall& call, cudaStream_t stream);
   static cudaError_t backward(const BackwardCall& call, cudaStream_t stream);
 

@@ -28,6 +28,10 @@
 
 namespace jax_rwkv {
 
+// The part of a record that every span needs.
+template <class Record>
+constexpr int kPrefetchedBytes = sizeof(Record);
+
 template <class Rule>
 struct BackwardShared {
   static constexpr int N = Rule::Sweep::kHeadSize;
@@ -64,7 +68,8 @@ __device__ inline void rebuild_entry_states(KeyRows<N> (&entries)[kSpanChunks<N>
 
 template <class Rule>
 __global__ void __launch_bounds__(2 * Rule::Sweep::kHeadSize, 1)
-    backward_kernel(const BackwardCall call) {
+    backward_kernel(const BackwardCall call, const int checked_seams) {
+  if (all_seams_hold<typename Rule::Sweep>(call.sequences, checked_seams)) return;
   constexpr int N = Rule::Sweep::kHeadSize, kChunks = kSpanChunks<N>;
   constexpr int kFirstHeld = Rule::Crossing::kFirstHeld;
   auto& shared = *static_cast<BackwardShared<Rule>*>(ptx::dynamic_shared_memory());
@@ -133,7 +138,7 @@ __global__ void __launch_bounds__(2 * Rule::Sweep::kHeadSize, 1)
         for (int late = 0; late < kLateChunks; ++late) {
           rule.prefetch(slot, sequence.mover((span - 1) * kChunks + late, {}));
         }
-        prefetch_bytes(&records[span - 1], sizeof(*records));
+        prefetch_bytes(&records[span - 1], kPrefetchedBytes<typename Rule::Sweep::Record>);
       }
       Rule::sum_over_values(terms, entry, shared.g, slot, shared.extra);
       // Registers cannot be indexed at run time, so the next state moves up instead.
@@ -148,6 +153,7 @@ __global__ void __launch_bounds__(2 * Rule::Sweep::kHeadSize, 1)
     drain_and_refill(0);
   }
   rule.finish();
+  check_seam<kBackward, typename Rule::Sweep>(call.sequences, g);
   if (call.d_state && blockIdx.y == 0) g.write(of_this_head(call.d_state, N * N));
 }
 
@@ -163,12 +169,10 @@ cudaError_t launch_backward(const BackwardCall& call, cudaStream_t stream) {
     const Split split{call.sequences, segments, call.d_final_state, call.gradients.r};
     Inputs inputs = call.inputs;
     inputs.v = call.dy;
-    if (const cudaError_t status =
-            find_entry_states<kBackward, typename Rule::Sweep>(split, inputs, device, stream)) {
-      return status;
-    }
-    return launch(backward_kernel<Rule>, head_grid(call.sequences, segments), kThreads, kBytes,
-                  stream, call);
+    const auto pass = [&](dim3 grid, int checked_seams) {
+      return launch(backward_kernel<Rule>, grid, kThreads, kBytes, stream, call, checked_seams);
+    };
+    return launch_in_segments<kBackward, typename Rule::Sweep>(split, inputs, device, stream, pass);
   });
 }
 

@@ -22,7 +22,12 @@ struct Sequences {
   DType dtype, decay_dtype;
   const uint32_t* flags;  // [batch, heads, chunks], or null.
   int group = 1;          // How many heads share their r and k, which only the delta rule heeds.
+  void* seams = nullptr;  // Scratch, if the rule guesses them: [batch, heads, seams, words].
 };
+
+// See seams.cuh.
+constexpr int most_seams(int time, int head_size) { return time / (4 * head_size); }
+constexpr int seam_words(int head_size) { return 2 * head_size + head_size / 16; }
 
 struct Inputs {
   const void *r, *w, *k, *v;

@@ -2,7 +2,8 @@
 //
 // Work:     a block per (row, head, segment) sweeps its chunks.
 // Cost:     bound by memory.
-// Aliasing: final_state may equal state. Each element has one owner, or an earlier kernel reads it.
+// Aliasing: final_state may equal state, unless the rule guesses seams. Each element has one owner,
+//           or an earlier kernel reads it.
 #pragma once
 
 #include "kernels/matrix_state/segments.cuh"
@@ -12,8 +13,9 @@ namespace jax_rwkv {
 // `Rule` is that of a sweep, whose Record has the state on `entry` and save(c, slot, advanced).
 template <class Rule>
 __global__ void __launch_bounds__(2 * Rule::kHeadSize, 1)
-    forward_kernel(const ForwardCall call, const Pipeline pipeline) {
+    forward_kernel(const ForwardCall call, const Pipeline pipeline, const int checked_seams) {
   constexpr int N = Rule::kHeadSize;
+  if (all_seams_hold<Rule>(call.sequences, checked_seams)) return;
   const HeadSequence<N> sequence(call.sequences);
   const Segment<N> segment(sequence, blockIdx.y, gridDim.y);
   auto* records = of_this_head(static_cast<typename Rule::Record*>(call.records),
@@ -33,6 +35,7 @@ __global__ void __launch_bounds__(2 * Rule::kHeadSize, 1)
   };
   sweep<kForward, Rule>(sequence, segment.first, segment.end, pipeline, call.inputs, advance,
                         [&](auto& slot, const auto& mover) { mover.drain(call.y, slot.v); });
+  check_seam<kForward, Rule>(call.sequences, state);
   if (blockIdx.y + 1 == gridDim.y) state.write(of_this_head(call.final_state, N * N));
 }
 
@@ -45,12 +48,11 @@ cudaError_t launch_forward(const ForwardCall& call, cudaStream_t stream) {
     const int resident = device.resident_blocks(kThreads, pipeline.shared_bytes);
     const Split split{call.sequences, count_segments<kForward>(call.sequences, resident),
                       call.state, call.y};
-    if (const cudaError_t status =
-            find_entry_states<kForward, Rule>(split, call.inputs, device, stream)) {
-      return status;
-    }
-    return launch(forward_kernel<Rule>, head_grid(call.sequences, split.segments), kThreads,
-                  pipeline.shared_bytes, stream, call, pipeline);
+    const auto pass = [&](dim3 grid, int checked_seams) {
+      return launch(forward_kernel<Rule>, grid, kThreads, pipeline.shared_bytes, stream, call,
+                    pipeline, checked_seams);
+    };
+    return launch_in_segments<kForward, Rule>(split, call.inputs, device, stream, pass);
   });
 }
 

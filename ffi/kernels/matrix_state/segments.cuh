@@ -10,7 +10,7 @@
 
 #include <cmath>
 
-#include "kernels/matrix_state/sweep.cuh"
+#include "kernels/matrix_state/seams.cuh"
 
 namespace jax_rwkv {
 
@@ -102,9 +102,15 @@ __global__ void __launch_bounds__(2 * Rule::kHeadSize, 1)
   constexpr int N = Rule::kHeadSize;
   const HeadSequence<N> sequence(split.sequences);
   const Segment<N> segment(sequence, split.index(kDirection, blockIdx.y), split.segments);
+  int first = segment.first, end = segment.end;
+  if constexpr (kGuessesSeams<Rule>) {
+    const int remembered = count_remembered<kDirection, Rule>(sequence, inputs, first, end);
+    kDirection == kForward ? first = end - remembered : end = first + remembered;
+  }
+  const bool is_guess = end - first < segment.end - segment.first;
   ValueRows<N> both[2]{}, &offset = both[kOffset], &transition = both[kTransition];
-  transition.for_elements([](float& x, int row, int column) { x = row == column; });
-  bool faded = false;
+  transition.for_elements([&](float& x, int row, int column) { x = !is_guess && row == column; });
+  bool faded = is_guess;
   const auto advance = [&](typename Rule::Slot& slot, int chunk) {
     const Fragment given = load_transposed<kLeft>(slot.v, warp_index());
     if constexpr (Rule::kSummarises) {
@@ -119,7 +125,7 @@ __global__ void __launch_bounds__(2 * Rule::kHeadSize, 1)
       Rule::template advance<kDirection>(transition, slot, {});
     }
   };
-  sweep<kDirection, Rule>(sequence, segment.first, segment.end, pipeline, inputs, advance,
+  sweep<kDirection, Rule>(sequence, first, end, pipeline, inputs, advance,
                           [](auto&, const auto&) {});
   const auto stash = [&](ValueRows<N>& rows, Stashed matrix) {
     rows.for_elements([&](float x, int row, int column) {
@@ -128,6 +134,9 @@ __global__ void __launch_bounds__(2 * Rule::kHeadSize, 1)
   };
   stash(offset, kOffset);
   stash(transition, kTransition);
+  if constexpr (kGuessesSeams<Rule>) {
+    Seam<N>::of_head(split.sequences, gridDim.y, blockIdx.y).record(offset, is_guess);
+  }
 }
 
 // Block y takes 16 values of a head's state through the segments; a thread, 4 of them for one key.
@@ -185,6 +194,16 @@ cudaError_t find_entry_states(const Split& split, const Inputs& inputs, const De
   }
   return launch(chain_kernel<N>, head_grid(split.sequences, kSlices<N>), 4 * N,
                 shared_bytes<Quad[N][4]>(), stream, split, kDirection);
+}
+
+// Launches `pass(grid, checked_seams)` on the segments, and again for heads with a wrong seam.
+template <Direction kDirection, class Rule, class Pass>
+cudaError_t launch_in_segments(const Split& split, const Inputs& inputs, const Device& device,
+                               cudaStream_t stream, Pass pass) {
+  cudaError_t status = find_entry_states<kDirection, Rule>(split, inputs, device, stream);
+  if (!status) status = pass(head_grid(split.sequences, split.segments), 0);
+  if (status || !kGuessesSeams<Rule> || split.segments == 1) return status;
+  return pass(head_grid(split.sequences), split.segments - 1);
 }
 
 }  // namespace jax_rwkv

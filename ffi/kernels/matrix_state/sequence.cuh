@@ -7,6 +7,12 @@
 
 namespace jax_rwkv {
 
+// A token's place in a [B, T, H] tensor.
+struct Gate {
+  int64_t offset;
+  bool exists, real;
+};
+
 // A thread's share in moving one chunk between [B, T, H, N] tensors and tiles, in a block of 2 N
 // threads. A thread always moves the same pieces, so it may refill a tile that it has just drained
 // without a barrier.
@@ -65,7 +71,9 @@ struct ChunkMover {
   int64_t offset;
   bool exists, real;
   int64_t group_offset;
-  int64_t chunk;  // Counts through all rows and heads.
+  // One warp moves the gates, and each of its halves has all the tokens.
+  bool moves_gates;
+  Gate gate;
 };
 
 enum Direction { kForward, kBackward };
@@ -95,12 +103,15 @@ class HeadSequence {
   __device__ ChunkMover<N> mover(int chunk, ChunkFlags flags,
                                  int row = ChunkMover<N>::own_row()) const {
     const int token = chunk * kChunkTokens + row;
-    return {row,
-            offset(token),
-            token < time_,
-            (flags.real() >> row & 1) != 0,
-            group_origin_ + token * group_stride_,
-            int64_t{blockIdx.x} * count(kChunkTokens) + chunk};
+    const int gate_row = lane_index() % kChunkTokens, gated = chunk * kChunkTokens + gate_row;
+    return {
+        row,
+        offset(token),
+        token < time_,
+        (flags.real() >> row & 1) != 0,
+        group_origin_ + token * group_stride_,
+        (~chunk & (kSlices<N> - 1)) == warp_index(),
+        {int64_t(uint64_t(offset(gated)) / N), gated < time_, (flags.real() >> gate_row & 1) != 0}};
   }
 
  private:

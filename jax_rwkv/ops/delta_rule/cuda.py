@@ -20,7 +20,7 @@ from jax_rwkv.ops.recurrence.flag_words import TOKENS_PER_WORD as CHUNK
 from jax_rwkv.ops.wkv7 import cuda as wkv7
 
 MAX_VALUE_SIZE = 256
-_PREPARED_ELEMENTS = 1288  # See launch.h.
+_PREPARED_ELEMENTS = 1280  # See launch.h.
 
 
 def limit(inputs: Sequence[Array]) -> str | None:
@@ -87,28 +87,14 @@ def _as_wkv7(
     return [r, w, b, heads.values(v), a, b]
 
 
-def _as_operands(heads: _Heads, mask: Array | None, inputs: Sequence[Array]) -> list[Array]:
-    """q, k, v, the log decays of channels, and the gates of launch.h."""
+def _as_operands(heads: _Heads, inputs: Sequence[Array]) -> list[Array]:
     q, k, v, w, beta = inputs
-    w, beta = w.astype(jnp.float32), beta.astype(jnp.float32)
-    if w.shape[-1] == 1:
-        by_head, by_channel = w, w[..., :0]
-    else:
-        by_head, by_channel = jnp.zeros_like(beta), heads.keys(w)
-    gates = heads.gates(keep(mask, jnp.concatenate([beta, by_head], -1)))
-    chunks = -(-gates.shape[-3] // CHUNK)
-    gates = split(_pad(gates, -3, chunks * CHUNK), -3, chunks)  # [..., C, L, H, 2]
-    gates = jnp.moveaxis(gates, (-4, -3), (-3, -1))
-    return [
-        heads.keys(q),
-        heads.keys(k),
-        split(heads.values(v), -2, heads.groups),
-        split(heads.gates(by_channel), -2, heads.groups),
-        split(gates, -4, heads.groups),
-    ]
+    w = w if w.shape[-1] == 1 else heads.keys(w)
+    by_head = heads.values(v), *(heads.gates(x.astype(jnp.float32)) for x in (w, beta))
+    return [heads.keys(q), heads.keys(k), *(split(x, -2, heads.groups) for x in by_head)]
 
 
-_INPUT_AXES = ("THN", "THN", "THRN", "THRN", "HRCXL")
+_INPUT_AXES = ("THN", "THN", "THRN", "THRN", "THRN")
 
 
 class _Call:
@@ -122,7 +108,7 @@ class _Call:
         self.convert: Callable[[Sequence[Array]], list[Array]] = (
             partial(_as_wkv7, heads, mask, scale, normalize)
             if self.is_float32
-            else partial(_as_operands, heads, mask)
+            else partial(_as_operands, heads)
         )
         self._attributes = _attributes(scale, normalize)
 
@@ -131,16 +117,16 @@ class _Call:
             return wkv7.forward(*inputs, *self.rest, save=save)
         time, groups, members, size = inputs[2].shape[-4:]
         span, dtype = matrix_kernels.span_and_dtype(inputs[0])
-        record = size * size + span // CHUNK * (CHUNK * size + _PREPARED_ELEMENTS)
-        y, final, records = custom_call(
+        record = size * size + span // CHUNK * (2 * CHUNK * size + _PREPARED_ELEMENTS)
+        y, final, records, _ = custom_call(
             "jax_rwkv_delta_rule_forward",
             self._operands(inputs),
             [
                 ("THRN", (time, groups, members, size), inputs[2].dtype),
                 ("HRNN", (groups, members, size, size), jnp.float32),
                 ("HRCX", (groups, members, -(-time // span), record if save else 0), dtype),
+                _seams(inputs[2]),
             ],
-            aliases=None if self.rest[0] is None or save else {len(inputs): 1},
             **self._attributes,
         )
         return [merge(y, -3), merge(final, -4), *[records] * save]
@@ -152,7 +138,7 @@ class _Call:
             return wkv7.backward([*inputs, *self.rest], records, (dy, dfinal))
         *given, (_, state), _ = operands = self._operands(inputs)
         v, groups = inputs[2], self.heads.groups
-        dq, dk, *others, dstate = custom_call(
+        dq, dk, *others, dstate, _ = custom_call(
             "jax_rwkv_delta_rule_backward",
             [
                 *operands,
@@ -163,6 +149,7 @@ class _Call:
             [
                 *((axes, x.shape[-len(axes) :], x.dtype) for axes, x in [given[2]] * 2 + given[2:]),
                 ("HRNN", state.shape[-4:], jnp.float32),
+                _seams(v),
             ],
             **self._attributes,
         )
@@ -183,6 +170,12 @@ class _Call:
         if state is None:
             return Placement(jax.typeof(v), "THRN").zeros("HRNN", (*v.shape[-3:], 0), jnp.float32)
         return split(state, -3, self.heads.groups)
+
+
+def _seams(v: Array) -> matrix_kernels.Result:
+    """The scratch memory of matrix_state/seams.cuh."""
+    time, groups, members, size = v.shape[-4:]
+    return "HRCX", (groups, members, time // (4 * size), 2 * size + size // 16), jnp.float32
 
 
 def _attributes(scale: float, normalize: bool) -> dict[str, Any]:
