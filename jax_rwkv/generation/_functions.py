@@ -122,7 +122,7 @@ def _rollout(
     def one_token(carry: tuple[Memory, Progress], _: None) -> tuple[Any, Any]:
         memory, progress = carry
         progress, drawn = _programs.draw(memory.logits, progress, None, method)
-        memory = _programs.advance(model, memory, drawn.ids, drawn.lengths)
+        memory = _programs.advance(model, memory, drawn.piece[:, :1], drawn.piece[:, 1])
         return (memory, progress), (drawn.tokens, drawn.log_probabilities)
 
     progress = _programs.begin(jax.random.key_data(_row_keys(key, rows)), rules)

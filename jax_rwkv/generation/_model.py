@@ -1,5 +1,6 @@
 """A model as generation holds it, and the checks of what callers hand in for it."""
 
+import collections
 import functools
 import operator
 from typing import Any
@@ -8,27 +9,81 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_rwkv.models import Network, check_network
+from jax_rwkv import Implementation
+from jax_rwkv._binding import dispatch
+from jax_rwkv.models import Network, check_network, implementation_of
 from jax_rwkv.nn import arguments
+from jax_rwkv.ops import copies
+
+SMALL_BYTES = 2**16  # Copying such an array on the device costs less than passing it to a program.
+STACKED_AT_ONCE = 48
 
 
 class Structure:
     """A model without its arrays, for a static argument.
 
     It compares by identity. `jit` would compare a tree structure node by node, at every call.
+
+    Attributes:
+      implementation: for the kernels around the model.
     """
 
-    def __init__(self, tree: Any) -> None:
-        self.model = tree.unflatten
+    def __init__(
+        self, tree: Any, groups: tuple[tuple[int, ...], ...], implementation: Implementation | None
+    ) -> None:
+        self._tree, self._groups, self.implementation = tree, groups, implementation
+
+    def model(self, arrays: list[Any]) -> Any:
+        leaves: dict[int, Any] = {}
+        for group, x in zip(self._groups, arrays, strict=True):
+            rows = copies.unstack(x, implementation=self.implementation) if group[1:] else [x]
+            leaves.update(zip(group, rows, strict=True))
+        return self._tree.unflatten(leaves[i] for i in range(len(leaves)))
 
 
 _structure_of = functools.lru_cache(maxsize=64)(Structure)
+_stack_some = jax.jit(jnp.stack)
+
+
+def _stack(arrays: list[Any]) -> jax.Array:
+    """In parts, since one program for hundreds of arrays takes seconds to compile."""
+    starts = range(0, len(arrays), STACKED_AT_ONCE)
+    return jnp.concatenate([_stack_some(arrays[at : at + STACKED_AT_ONCE]) for at in starts])
 
 
 def flatten(model: Network) -> tuple[Structure, list[Any]]:
-    """Programs take a model in this form: flattening it for each token is too slow."""
+    """Programs take a model in this form: flattening it for each token is too slow.
+
+    Each argument costs the host about a microsecond a call, and most of a model's arrays are small.
+    So where one launch can take them apart again, those of a kind travel as a stack.
+    """
     leaves, tree = jax.tree.flatten(model)
-    return _structure_of(tree), leaves
+    implementation = implementation_of(model)
+    if not _is_for_kernels(leaves, implementation):
+        implementation = "xla"
+    kinds = collections.defaultdict(list)
+    for index, x in enumerate(leaves):
+        is_stacked = implementation != "xla" and _is_small(x)
+        kinds[(x.shape, x.dtype) if is_stacked else index].append(index)
+    groups = tuple(map(tuple, kinds.values()))
+    arrays = [_stack([leaves[i] for i in g]) if g[1:] else leaves[g[0]] for g in groups]
+    return _structure_of(tree, groups, implementation), arrays
+
+
+def _is_for_kernels(leaves: list[Any], implementation: Implementation | None) -> bool:
+    """Whether the arrays are on one device, and that is a GPU or the kernels were asked for."""
+    shardings = {x.sharding for x in leaves if isinstance(x, jax.Array)}
+    devices: set[Any] = {device for sharding in shardings for device in sharding.device_set}
+    if len(devices) != 1 or any(isinstance(s, jax.sharding.NamedSharding) for s in shardings):
+        return False
+    return implementation == "cuda" or (
+        devices.pop().platform == "gpu" and dispatch.default_implementation(None)[0] == "cuda"
+    )
+
+
+def _is_small(x: Any) -> bool:
+    is_float = isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.floating)
+    return is_float and x.nbytes <= SMALL_BYTES and copies.has_whole_words(x.shape, x.dtype)
 
 
 def vocab_size_of(owner: str, model: Network) -> int:

@@ -12,12 +12,19 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
 from jax_rwkv.generation import _model
-from jax_rwkv.generation._programs import Drawn, Memory, Programs, nothing_drawn, row_keys
+from jax_rwkv.generation._programs import (
+    NO_SLOT,
+    Drawn,
+    Memory,
+    Programs,
+    nothing_drawn,
+    piece_of,
+    row_keys,
+)
 from jax_rwkv.generation._sampling import DEFAULT_SAMPLING, Method, Sampling, prepare
 from jax_rwkv.generation._scheduler import Shape
 from jax_rwkv.models import Network
 
-IDLE = -1
 MOST_CACHED_PER_SLOT = 16  # Or a small model's cache would be mostly waste.
 # Greedy rows run with the random ones, which saves a program for each batch size.
 METHODS = (Method.RANDOM, Method.TOP_P, Method.TOP_K)
@@ -60,7 +67,8 @@ class Placement:
 class Pool:
     """The requests' slots, then one with the model's initial state, then the cache's.
 
-    Its methods queue work on the device and do not wait for it. Call them in `context()`.
+    Its methods queue work on the device and do not wait for it. Call them in `context()`. What
+    a first token need not wait for is queued only when something needs it.
     """
 
     def __init__(self, model: Network, slots: int, cache_bytes: int, usable_ids: int) -> None:
@@ -73,8 +81,13 @@ class Pool:
             lambda sampling: placement.put(prepare(sampling, vocab_size, usable_ids)[1])
         )
         self._rows = functools.lru_cache(1)(lambda *slots: placement.put(np.array(slots, np.int32)))
+        self._stored: Memory
         self._drawn: dict[int, Drawn] = {}
-        self._unread: tuple[jax.Array, ...] | None = None
+        self._unread: jax.Array | None = None
+        # By slot: what it has yet to be copied from, and how it is to begin drawing.
+        self._sources: dict[int, int] = {}
+        self._restarts: dict[int, tuple[tuple[int, int], Sampling]] = {}
+        self._implementation = structure.implementation
         with self.context():
             self._initial = state = structure.model(self._model[1]).initial_state(1)
             one = Memory(state, jnp.zeros((1, vocab_size), jnp.float32))
@@ -97,11 +110,13 @@ class Pool:
     @property
     def _memory(self) -> Memory:
         self.read_drawn()
-        return self._before_drawn
+        while self._sources:
+            self._stored = self._copied(self._stored, *self._sources.popitem())
+        return self._stored
 
     @_memory.setter
     def _memory(self, memory: Memory) -> None:
-        self._before_drawn = memory
+        self._stored = memory
 
     def context(self) -> Any:
         """Programs are compiled for one mesh, whichever the calling thread has set."""
@@ -114,13 +129,14 @@ class Pool:
     def occupy(
         self, slot: int, source: int | None, seed_and_row: tuple[int, int], sampling: Sampling
     ) -> None:
-        numbers = np.array([slot, self._initial_slot if source is None else source, *seed_and_row])
-        self._memory, self._progress = self._programs.occupy(
-            self._memory, self._progress, numbers.astype(np.uint32), self._rules(sampling)
-        )
+        self._sources[slot] = self._initial_slot if source is None else source
+        self._restarts[slot] = seed_and_row, sampling
 
     def copy(self, to: int, source: int) -> None:
-        self._memory = self._programs.copy(self._memory, np.array([to, source], np.int32))
+        self._memory = self._copied(self._memory, to, source)
+
+    def _copied(self, memory: Memory, to: int, source: int) -> Any:
+        return self._programs.copy(memory, np.array([to, source], np.int32), self._implementation)
 
     def restore(self, slot: int, state: Any) -> None:
         self._memory = self._programs.restore(self._memory, np.array([slot], np.int32), state)
@@ -133,34 +149,38 @@ class Pool:
         self._memory = self._programs.read(*self._piece(shape, slots, texts))
 
     def _piece(self, shape: Shape, slots: list[int], texts: list[np.ndarray]) -> tuple[Any, ...]:
-        piece = *_model.padded(texts, *shape), np.array(_padded(slots, shape[0]), np.int32)
-        return *self._model, self._memory, *self._placement.put(piece)
+        sources = [self._sources.pop(slot, NO_SLOT) for slot in slots if shape[1] > 1]
+        piece = self._placement.put(piece_of(texts, *shape, slots, sources))
+        return *self._model, self._memory, piece, True
 
     def draw(
         self, rows: int, slots: list[int], method: Method, with_alternatives: bool
     ) -> tuple[Any, ...]:
         """Gives the tokens, their log-probabilities and any alternatives."""
         where, logits = self._rows(*_padded(slots, rows)), self._memory.logits
-        self._progress, drawn = self._programs.draw(
-            self._spent(rows), logits, self._progress, where, max(method, METHODS[0])
-        )
+        while self._restarts:
+            slot, (seed_and_row, sampling) = self._restarts.popitem()
+            numbers = np.array([slot, *seed_and_row]).astype(np.uint32)
+            self._progress = self._programs.restart(self._progress, numbers, self._rules(sampling))
+        self._progress, drawn = self._programs.draw(*self._drawing(where, logits, method))
         self._drawn[rows] = drawn
         results: tuple[Any, ...] = drawn.tokens, drawn.log_probabilities
         if with_alternatives:
             results += self._programs.alternatives(logits, where)
         for result in results:
             result.copy_to_host_async()
-        self._unread = drawn.ids, drawn.lengths_without_stops, where
+        self._unread = drawn.piece
         return results
 
     def read_drawn(self) -> None:
         """Has the model read the latest tokens. Any use of the pool does so first."""
         if (unread := self._unread) is not None:
             self._unread = None
-            self._memory = self._programs.read(*self._model, self._before_drawn, *unread)
+            self._memory = self._programs.read(*self._model, self._stored, unread, True)
 
-    def _spent(self, rows: int) -> Any:
-        return self._drawn.get(rows) or self._placement.put(nothing_drawn(rows))
+    def _drawing(self, where: jax.Array, logits: jax.Array, method: Method) -> tuple[Any, ...]:
+        spent = self._drawn.get(len(where)) or self._placement.put(nothing_drawn(len(where)))
+        return self._progress, spent, logits, where, max(method, METHODS[0]), self._implementation
 
     def wait(self) -> None:
         self._memory.logits.block_until_ready()
@@ -180,14 +200,12 @@ class Pool:
                 where = self._rows(*_padded([], rows))
                 compile_soon(programs.alternatives, logits, where)
                 for method in METHODS:
-                    compile_soon(
-                        programs.draw, self._spent(rows), logits, self._progress, where, method
-                    )
+                    compile_soon(programs.draw, *self._drawing(where, logits, method))
             for program in compiling:
                 program.result()
-        self.occupy(IDLE, None, (0, 0), DEFAULT_SAMPLING)
-        self.copy(IDLE, IDLE)
-        self.state(IDLE)
+        self.occupy(NO_SLOT, None, (0, 0), DEFAULT_SAMPLING)
+        self.copy(NO_SLOT, NO_SLOT)
+        self.state(NO_SLOT)
         for shape in shapes:
             self.read(shape, [], [])
         for rows in batch_sizes:
@@ -197,4 +215,4 @@ class Pool:
 
 
 def _padded(slots: list[int], rows: int) -> list[int]:
-    return slots + [IDLE] * (rows - len(slots))
+    return slots + [NO_SLOT] * (rows - len(slots))

@@ -9,23 +9,25 @@ A step allocates nothing that outlasts it: when an array moves, XLA records its 
 """
 
 import inspect
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_rwkv import Implementation
 from jax_rwkv.generation import _draw, _model
+from jax_rwkv.generation._draw_rows import draw_rows, rows_of, with_rows
 from jax_rwkv.generation._model import Structure
 from jax_rwkv.generation._sampling import Method, Rules
 from jax_rwkv.models import Network
-from jax_rwkv.ops.recurrence import PoolRows
+from jax_rwkv.ops import copies
 
 MOST_ALTERNATIVES = 20
 FINISHED = -1  # In place of a token: the row has stopped.
 NOT_FINITE = -2  # In place of a token: the row's logits held NaN or infinity.
-
-Tree = TypeVar("Tree")
+NO_SLOT = -1
 
 
 class Memory(NamedTuple):
@@ -47,18 +49,23 @@ class Progress(NamedTuple):
 class Drawn(NamedTuple):
     tokens: jax.Array  # int32 [B], or FINISHED or NOT_FINITE.
     log_probabilities: jax.Array
-    # Arguments for `read`, ready made, since any operation between programs is a dispatch.
-    ids: jax.Array  # [B, 1]
-    lengths: jax.Array  # 1 where there is a token.
-    lengths_without_stops: jax.Array
+    piece: jax.Array  # For `read`, ready made, since any operation between programs is a dispatch.
 
 
-def _rows(pools: Tree, slots: jax.Array | None) -> Tree:
-    return pools if slots is None else jax.tree.map(PoolRows(slots).read, pools)
+def piece_of(
+    texts: list[np.ndarray],
+    rows: int,
+    size: int,
+    slots: Sequence[int] = (),
+    sources: Sequence[int] = (),
+) -> np.ndarray:
+    """What `read` takes, as one array, since each is a transfer.
 
-
-def _with_rows(pools: Tree, slots: jax.Array | None, rows: Tree) -> Tree:
-    return rows if slots is None else jax.tree.map(PoolRows(slots).write, pools, rows)
+    A row has `size` tokens, how many of them are real, its slot, and a slot to copy there first.
+    """
+    places = np.full((rows, 2), NO_SLOT, np.int32)
+    places[: len(slots), 0], places[: len(sources), 1] = slots, sources
+    return np.column_stack([*_model.padded(texts, rows, size), places])
 
 
 def row_keys(seed: Any, rows: jax.Array) -> jax.Array:
@@ -77,8 +84,8 @@ def _features(
 ) -> tuple[jax.Array, Any]:
     if slots is not None and "slots" in inspect.signature(model.features).parameters:
         return model.features(tokens, state, mask, slots=slots)  # type: ignore[call-arg]
-    x, rows = model.features(tokens, _rows(state, slots), mask)
-    return x, _with_rows(state, slots, rows)
+    x, rows = model.features(tokens, rows_of(state, slots), mask)
+    return x, with_rows(state, slots, rows)
 
 
 def advance(
@@ -96,85 +103,93 @@ def advance(
     logits = _model.logits_of(model, x)[:, 0]
     if slots is None:
         return Memory(state, jnp.where(lengths[:, None] > 0, logits, memory.logits))
-    return Memory(state, _with_rows(memory.logits, jnp.where(lengths > 0, slots, -1), logits))
+    return Memory(state, with_rows(memory.logits, jnp.where(lengths > 0, slots, -1), logits))
 
 
 def draw(
-    logits: jax.Array, progress: Progress, slots: jax.Array | None, method: Method
+    logits: jax.Array,
+    progress: Progress,
+    slots: jax.Array | None,
+    method: Method,
+    implementation: Implementation | None = "xla",
 ) -> tuple[Progress, Drawn]:
-    """Draws a token for each row that is running."""
-    batch = len(logits if slots is None else slots)
-
-    def one_row(logits: jax.Array, row: Progress) -> tuple[tuple[jax.Array, ...], Drawn]:
-        next_key, key = jax.random.split(jax.random.wrap_key_data(row.keys))
-        token = _draw.draw(logits, row.counts, key, method, row.rules, batch)
-        finite = jnp.isfinite(logits).all()
-        drew = row.running & finite
-        running = drew & ~row.rules.stops[token]
-        keys = jnp.where(row.running, jax.random.key_data(next_key), row.keys)
-        return (keys, _draw.count(row.counts, token, row.rules), running), Drawn(
-            jnp.where(drew, token, jnp.where(row.running, NOT_FINITE, FINISHED)),
-            _draw.log_probability(logits, token),
-            token[None],
-            drew.astype(jnp.int32),
-            running.astype(jnp.int32),
-        )
-
-    logits, rows = _rows((logits, progress), slots)
-    if slots is not None:
-        logits, counts, banned = _draw.stored((logits, rows.counts, rows.rules.banned))
-        rows = rows._replace(counts=counts, rules=rows.rules._replace(banned=banned))
-    changed, drawn = jax.vmap(one_row)(logits, rows)
-    keys, counts, running = _with_rows(progress[:3], slots, changed)
-    return Progress(keys, counts, running, progress.rules), drawn
+    """Draws a token for each row that is running. In a pool, a stop token is left unread."""
+    rules = progress.rules
+    keys, was_running, stops = rows_of((progress.keys, progress.running, rules.stops), slots)
+    pairs = jax.random.key_data(jax.vmap(jax.random.split)(jax.random.wrap_key_data(keys)))
+    tokens, log_probabilities, finite, counts = draw_rows(
+        pairs[:, 1], slots, logits, progress.counts, rules, method, implementation
+    )
+    drew = was_running & finite
+    running = drew & ~jax.vmap(lambda stops, token: stops[token])(stops, tokens)
+    keys = jnp.where(was_running[:, None], pairs[:, 0], keys)
+    keys, running_pool = with_rows((progress.keys, progress.running), slots, (keys, running))
+    nowhere = jnp.full_like(tokens, NO_SLOT)
+    length, place = (drew, nowhere) if slots is None else (running, slots)
+    return Progress(keys, counts, running_pool, rules), Drawn(
+        jnp.where(drew, tokens, jnp.where(was_running, NOT_FINITE, FINISHED)),
+        log_probabilities,
+        jnp.stack([tokens, length.astype(jnp.int32), place, nowhere], axis=1),
+    )
 
 
 def draw_into(
-    spent: Drawn, logits: jax.Array, progress: Progress, slots: jax.Array | None, method: Method
+    progress: Progress,
+    spent: Drawn,
+    logits: jax.Array,
+    slots: jax.Array | None,
+    method: Method,
+    implementation: Implementation | None,
 ) -> tuple[Progress, Drawn]:
-    """`draw`, in the buffers of an earlier result."""
-    return draw(logits, progress, slots, method)
+    """`draw`, in the buffers of an earlier result. In another order, XLA would swap buffers."""
+    return draw(logits, progress, slots, method, implementation)
 
 
 def nothing_drawn(rows: int) -> Drawn:
-    ints = np.zeros(rows, np.int32)
-    return Drawn(ints, np.zeros(rows, np.float32), ints[:, None], ints, ints)  # type: ignore[arg-type]
+    arrays: Any = np.zeros(rows, np.int32), np.zeros(rows, np.float32), piece_of([], rows, 1)
+    return Drawn(*arrays)
 
 
 def read(
-    structure: Structure,
-    leaves: list[Any],
-    memory: Memory,
-    tokens: jax.Array,
-    lengths: jax.Array,
-    slots: jax.Array | None,
+    structure: Structure, leaves: list[Any], memory: Memory, piece: jax.Array, in_pool: bool
 ) -> Memory:
-    return advance(structure.model(leaves), memory, tokens, lengths, slots)
+    """Reads a `piece_of`. One of a single token copies nothing, which keeps decoding lean."""
+    tokens, (lengths, slots, sources) = piece[:, :-3], piece[:, -3:].T
+    if in_pool and tokens.shape[1] > 1:
+        memory = _copied(memory, slots, sources, structure.implementation)
+    return advance(structure.model(leaves), memory, tokens, lengths, slots if in_pool else None)
 
 
 def alternatives(logits: jax.Array, slots: jax.Array) -> tuple[jax.Array, jax.Array]:
-    return jax.vmap(lambda row: _draw.likeliest(row, MOST_ALTERNATIVES))(_rows(logits, slots))
+    return jax.vmap(lambda row: _draw.likeliest(row, MOST_ALTERNATIVES))(rows_of(logits, slots))
 
 
-def copy(memory: Memory, to_and_from: jax.Array) -> Memory:
-    return _with_rows(memory, to_and_from[:1], _rows(memory, to_and_from[1:]))
+def _copied(
+    memory: Memory, slots: jax.Array, sources: jax.Array, implementation: Implementation | None
+) -> Memory:
+    pools, tree = jax.tree.flatten(memory)
+    pools = copies.copy_slots(slots, sources, *pools, implementation=implementation)
+    copied: Memory = jax.tree.unflatten(tree, pools)
+    return copied
 
 
-def occupy(
-    memory: Memory, progress: Progress, numbers: jax.Array, rules: Rules
-) -> tuple[Memory, Progress]:
-    """Overwrites all that a slot held. `numbers` are it, the slot to copy, a seed and a row."""
-    slots, (seed, row) = numbers[:2].astype(jnp.int32), numbers[2:]
-    fresh = begin(row_keys(seed, row[None]), rules)
-    return copy(memory, slots), _with_rows(progress, slots[:1], fresh)
+def copy(memory: Memory, to_and_from: jax.Array, implementation: Implementation | None) -> Memory:
+    return _copied(memory, to_and_from[:1], to_and_from[1:], implementation)
+
+
+def restart(progress: Progress, numbers: jax.Array, rules: Rules) -> Progress:
+    """Has a slot begin to draw. `numbers` are it, a seed and a row."""
+    slot, (seed, row) = numbers[:1].astype(jnp.int32), numbers[1:]
+    restarted: Progress = with_rows(progress, slot, begin(row_keys(seed, row[None]), rules))
+    return restarted
 
 
 def restore(memory: Memory, slot: jax.Array, state: Any) -> Memory:
-    return memory._replace(state=_with_rows(memory.state, slot, state))
+    return memory._replace(state=with_rows(memory.state, slot, state))
 
 
 def snapshot(memory: Memory, slot: jax.Array) -> Any:
-    return _rows(memory.state, slot)
+    return rows_of(memory.state, slot)
 
 
 class Programs:
@@ -197,10 +212,12 @@ class Programs:
             )
 
         self.begin = compiled(begin, others)
-        self.read = compiled(read, memory, "structure", "memory")
-        self.draw = compiled(draw_into, others, "method", ("spent", "progress"), keep_unused=True)
+        self.read = compiled(read, memory, ("structure", "in_pool"), "memory")
+        self.draw = compiled(
+            draw_into, others, ("method", "implementation"), ("spent", "progress"), keep_unused=True
+        )
         self.alternatives = compiled(alternatives, others)
-        self.copy = compiled(copy, memory, donated="memory")
-        self.occupy = compiled(occupy, (memory, others), donated=("memory", "progress"))
+        self.copy = compiled(copy, memory, "implementation", "memory")
+        self.restart = compiled(restart, others, donated="progress")
         self.restore = compiled(restore, memory, donated="memory")
         self.snapshot = compiled(snapshot, others)

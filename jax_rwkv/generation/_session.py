@@ -15,6 +15,7 @@ from jax_rwkv.generation._programs import (
     Programs,
     Progress,
     nothing_drawn,
+    piece_of,
     row_keys,
 )
 from jax_rwkv.generation._sampling import DEFAULT_SAMPLING, Method, Sampling, prepare
@@ -84,14 +85,15 @@ class Session:
     ) -> Iterator[list[int | None]]:
         assert self._memory is not None
         drawn = nothing_drawn(len(self._memory.logits))
+        how = method, self._model[0].implementation
         for _ in range(max_tokens):
             if call != self._calls:
                 raise RuntimeError("Session: this stream was ended by a later call.")
             logits = self._memory.logits
-            self._progress, drawn = PROGRAMS.draw(drawn, logits, self._progress, None, method)
+            self._progress, drawn = PROGRAMS.draw(self._progress, drawn, logits, None, *how)
             drawn.tokens.copy_to_host_async()
             # The device reads these tokens while the caller has them.
-            self._memory = PROGRAMS.read(*self._model, self._memory, drawn.ids, drawn.lengths, None)
+            self._memory = PROGRAMS.read(*self._model, self._memory, drawn.piece, False)
             tokens = np.array(drawn.tokens).tolist()
             if NOT_FINITE in tokens:
                 problem = _model.not_finite(f"row {tokens.index(NOT_FINITE)}", self._is_float16)
@@ -116,8 +118,8 @@ class Session:
         self._progress = PROGRAMS.begin(keys, rules)
         self._calls += 1
         for start in range(0, max(map(len, texts)), size):
-            piece = _model.padded([text[start:] for text in texts], rows, size)
-            self._memory = PROGRAMS.read(*self._model, self._memory, *piece, None)
+            piece = piece_of([text[start:] for text in texts], rows, size)
+            self._memory = PROGRAMS.read(*self._model, self._memory, piece, False)
         return method
 
     def _checked(self, prompts: Prompts) -> list[np.ndarray]:
