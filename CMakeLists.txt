@@ -57,11 +57,17 @@ string(REPLACE ";" "," architecture_names "${architectures}")
 
 # The kernels see no XLA, Python or nanobind header, which keeps them quick to compile.
 file(GLOB kernel_sources CONFIGURE_DEPENDS ffi/kernels/*/*.cu)
-add_library(kernels STATIC ${kernel_sources})
+file(GLOB hopper_sources CONFIGURE_DEPENDS ffi/kernels/*/*_sm90a.cu)
+list(REMOVE_ITEM kernel_sources ${hopper_sources})
+add_library(hopper_kernels OBJECT ${hopper_sources})
+add_library(kernels STATIC ${kernel_sources} $<TARGET_OBJECTS:hopper_kernels>)
+target_include_directories(hopper_kernels PRIVATE ffi)
 target_include_directories(kernels PUBLIC ffi)
 target_compile_options(kernels PRIVATE --threads=0)
-set_target_properties(kernels PROPERTIES CUDA_ARCHITECTURES "${architectures}"
-                      POSITION_INDEPENDENT_CODE ON CUDA_VISIBILITY_PRESET hidden)
+set_target_properties(kernels hopper_kernels PROPERTIES POSITION_INDEPENDENT_CODE ON
+                      CUDA_VISIBILITY_PRESET hidden)
+set_target_properties(kernels PROPERTIES CUDA_ARCHITECTURES "${architectures}")
+set_target_properties(hopper_kernels PROPERTIES CUDA_ARCHITECTURES 90a-real)
 
 file(GLOB handler_sources CONFIGURE_DEPENDS ffi/handlers/*.cc)
 nanobind_add_module(_ffi STABLE_ABI NB_STATIC ffi/module.cc ${handler_sources})

@@ -1,32 +1,10 @@
 // The handler of RWKV-7's decoding step. jax_rwkv/ops/rwkv7_decode/cuda.py is its caller.
-#include <vector>
-
 #include "handlers/call.h"
-#include "kernels/rwkv7_decode/launch.h"
+#include "kernels/rwkv7_decode/chain.h"
 
 namespace jax_rwkv {
 namespace rwkv7_decode {
 namespace {
-
-// With more rows, reading the whole value matrix once costs less than each row's part of it.
-constexpr int kMostSparseRows = 4;
-
-// The order of a block's mixes, and of its projections; the last four go through a low rank.
-enum Projection { kReceptance, kKey, kValue, kDecay, kRate, kGate, kBlend, kProjections };
-static_assert(kProjections == kMaxMixes && kProjections == kMaxProducts);
-constexpr Activation kLowRankActivations[] = {Activation::kTanh, Activation::kNone,
-                                              Activation::kSigmoid, Activation::kNone};
-
-struct Norm {
-  const void *scale, *bias, *shares[kMaxMixes];
-};
-
-struct Block {
-  float *time_shift, *wkv, *channel_shift;
-  Norm time_norm, channel_norm;
-  HeadsCall heads;  // Its parameters.
-  Matrix down[kProjections], up[kProjections], output, key, value;
-};
 
 // (x, slots, reset?, then each block's states and weights) -> (x, scratch..., each block's states)
 class Step {
@@ -43,12 +21,7 @@ class Step {
     take_shared(kShared, kShared + kStates);
     std::vector<Block> blocks;
     while (call_.ok() && static_cast<int>(blocks.size()) < count) blocks.push_back(take_block());
-    if (!call_.ok()) return;
-    for (const Block& block : blocks) {
-      time_mix(block, &block == &blocks.front());
-      channel_mix(block);
-    }
-    add_and_mix({}, nullptr, 0, nullptr, false);
+    call_.enqueue([&](cudaStream_t stream) { return step(work_, blocks, stream); });
   }
 
  private:
@@ -57,27 +30,31 @@ class Step {
     width_ = call_.size("x's width", call_.peek(0), -1);
     pool_ = call_.size("the pool", call_.peek(first_state), -2);
     hidden_ = call_.size("the hidden width", call_.peek_result(3), -1);
-    call_.require(rows_ <= kMaxRows, "x must have at most ", kMaxRows, " rows; got ", rows_);
+    const int most_rows = quantized_ ? kMaxPortableRows : kMaxRows;
+    call_.require(rows_ <= most_rows, "x must have at most ", most_rows, " rows; got ", rows_);
     call_.require(width_ <= kMaxWidth && width_ % kHeadSize == 0,
                   "the width must be a multiple of ", kHeadSize, " up to ", kMaxWidth, "; got ",
                   width_);
     call_.require(hidden_ <= kMaxHidden, "the hidden width is over ", kMaxHidden);
     type_ = call_.peek(first_vector).element_type();
-    dtype_ = call_.dtype("the parameters", type_);
-    call_.require(dtype_ != DType::kFloat32, "the parameters must have 16 bits");
-    norm_epsilon_ = call_.attribute<float>("norm_epsilon");
-    head_epsilon_ = call_.attribute<float>("head_epsilon");
+    work_.dtype = call_.dtype("the parameters", type_);
+    call_.require(work_.dtype != DType::kFloat32, "the parameters must have 16 bits");
+    work_.norm_epsilon = call_.attribute<float>("norm_epsilon");
+    work_.head_epsilon = call_.attribute<float>("head_epsilon");
 
+    work_.rows = rows_, work_.width = width_;
     const int64_t size = rows_ * width_;
-    x_ = call_.operand<float>("x", {ffi::F32, size});
-    slots_ = {pool_, call_.operand<int32_t>("slots", {ffi::S32, rows_, 4}), nullptr, 1};
-    slots_.reset = call_.operand<uint8_t>("reset", Expected{ffi::PRED, rows_, 1}.optional());
-    new_x_ = call_.result<float>("new x", {ffi::F32, size});
-    mixes_ = call_.result<uint16_t>("mixes", {ffi::U16, (kMaxMixes + 4) * size});
-    projections_ = call_.result<uint16_t>("projections", {ffi::U16, (kProjections + 1) * size});
-    hidden_values_ = call_.result<uint16_t>("hidden", {ffi::U16, rows_ * hidden_});
-    partial_sums_ = call_.result<float>("partial sums", {ffi::F32, kMaxSplits * size});
-    terms_ = call_.result<mm8::RowTerms>("terms", {ffi::F32, 3 * rows_ * kMaxParts * 4});
+    work_.x = call_.operand<float>("x", {ffi::F32, size});
+    work_.slots = {pool_, call_.operand<int32_t>("slots", {ffi::S32, rows_, 4}), nullptr, 1};
+    work_.slots.reset = call_.operand<uint8_t>("reset", Expected{ffi::PRED, rows_, 1}.optional());
+    work_.new_x = call_.result<float>("new x", {ffi::F32, size});
+    work_.mixes = call_.result<uint16_t>("mixes", {ffi::U16, (kMaxMixes + 4) * size});
+    work_.projections =
+        call_.result<uint16_t>("projections", {ffi::U16, (kProjections + 1) * size});
+    work_.hidden = call_.result<uint16_t>("hidden", {ffi::U16, rows_ * hidden_});
+    work_.partial_sums = call_.result<float>("partial sums", {ffi::F32, (kMaxSplits + 1) * size});
+    if (call_.ok()) work_.x_between = work_.partial_sums + kMaxSplits * size;
+    work_.terms = call_.result<mm8::RowTerms>("terms", {ffi::F32, 3 * rows_ * kMaxParts * 4});
   }
 
   Block take_block() {
@@ -145,104 +122,20 @@ class Step {
     return matrix;
   }
 
-  uint16_t* plane(uint16_t* planes, int index) const { return planes + index * rows_ * width_; }
-
-  // Its writer leaves a part of the terms for each `part_size` inputs.
-  Input input_of(const Matrix& matrix, uint16_t* x, int terms, int part_size) const {
-    mm8::RowTerms* own = matrix.ry ? terms_ + terms * rows_ * kMaxParts : nullptr;
-    return {x, own, matrix.my, matrix.ry, (matrix.inputs + part_size - 1) / part_size};
-  }
-
-  void time_mix(const Block& block, bool is_first) {
-    Input mixes[kMaxMixes];
-    for (int i = 0; i < kMaxMixes; ++i) {
-      mixes[i] = input_of(block.down[i], plane(mixes_, i), i, kMixPartChannels);
-    }
-    add_and_mix(block.time_norm, block.time_shift, kMaxMixes, mixes, is_first);
-
-    uint16_t* const v_first = plane(projections_, kProjections);
-    void* projected[kProjections] = {};
-    ProductsCall down{dtype_, static_cast<int>(rows_)}, up = down;
-    for (int i = 0; i < (is_first ? kBlend : kProjections); ++i) {
-      projected[i] = is_first && i == kValue ? v_first : plane(projections_, i);
-      Product& product = down.products[down.count++];
-      product = {mixes[i], block.down[i], Activation::kNone, {projected[i]}};
-      if (i < kDecay) continue;
-      product.activation = kLowRankActivations[i - kDecay];
-      product.output = {plane(mixes_, kMaxMixes + i - kDecay)};
-      up.products[up.count++] = {product.output, block.up[i], Activation::kNone, {projected[i]}};
-    }
-    multiply(down);
-    multiply(up);
-
-    HeadsCall work = block.heads;
-    work.dtype = dtype_, work.rows = rows_, work.width = width_, work.slots = slots_;
-    work.r = projected[kReceptance], work.k = projected[kKey], work.v = projected[kValue];
-    work.decay = projected[kDecay], work.rate = projected[kRate], work.gate = projected[kGate];
-    work.blend = projected[kBlend], work.v_first = v_first;
-    work.state = block.wkv, work.epsilon = head_epsilon_;
-    work.output = input_of(block.output, mixes_, 0, kHeadSize);
-    call_.enqueue([&](cudaStream_t stream) { return heads(work, stream); });
-    multiply_into_sums(work.output, block.output);
-  }
-
-  void channel_mix(const Block& block) {
-    const Input mixed = input_of(block.key, mixes_, 0, kMixPartChannels);
-    add_and_mix(block.channel_norm, block.channel_shift, 1, &mixed, false);
-    const Input hidden = input_of(block.value, hidden_values_, 1, kStripColumns);
-    multiply({dtype_,
-              static_cast<int>(rows_),
-              1,
-              {{mixed, block.key, Activation::kSquaredRelu, hidden}}});
-    if (rows_ > kMostSparseRows) return multiply_into_sums(hidden, block.value);
-    const SparseCall work{dtype_, static_cast<int>(rows_), hidden, block.value, partial_sums_};
-    call_.enqueue([&](cudaStream_t stream) { return sparse_product(work, stream); });
-    splits_ = kMaxSplits;
-  }
-
-  void add_and_mix(const Norm& norm, float* carried, int count, const Input* outputs,
-                   bool is_first) {
-    MixCall work{dtype_, static_cast<int>(rows_), static_cast<int>(width_), splits_, count, slots_};
-    work.x = is_first ? x_ : new_x_, work.partial_sums = partial_sums_, work.new_x = new_x_;
-    work.carried = carried, work.epsilon = norm_epsilon_;
-    work.scale = norm.scale, work.bias = norm.bias;
-    std::copy_n(norm.shares, count, work.shares);
-    std::copy_n(outputs, count, work.outputs);
-    call_.enqueue([&](cudaStream_t stream) { return mix(work, is_first, stream); });
-  }
-
-  void multiply(ProductsCall work) {
-    work.splits = work.partial_sums ? splits_ : 1;
-    call_.enqueue([&](cudaStream_t stream) { return products(work, stream); });
-  }
-
-  // The next `add_and_mix` adds them to x.
-  void multiply_into_sums(const Input& input, const Matrix& matrix) {
-    call_.enqueue([&](cudaStream_t) { return choose_splits(matrix, splits_); });
-    multiply({dtype_, static_cast<int>(rows_), 1, {{input, matrix}}, partial_sums_});
-  }
-
   Call& call_;
   bool quantized_;
   int64_t rows_, width_, hidden_, pool_;
-  int splits_ = 0;
   ffi::DataType type_;
-  DType dtype_;
-  float norm_epsilon_, head_epsilon_;
-  StateSlots slots_;
-  const float* x_;
-  float *new_x_, *partial_sums_;
-  uint16_t *mixes_, *projections_, *hidden_values_;
-  mm8::RowTerms* terms_;
+  StepCall work_{};
 };
 
-void step(Call& call) { Step(call).run(); }
+void decode(Call& call) { Step(call).run(); }
 
 }  // namespace
 }  // namespace rwkv7_decode
 
 std::vector<Target> rwkv7_decode_targets() {
-  return {target<rwkv7_decode::step>("jax_rwkv_rwkv7_decode")};
+  return {target<rwkv7_decode::decode>("jax_rwkv_rwkv7_decode")};
 }
 
 }  // namespace jax_rwkv

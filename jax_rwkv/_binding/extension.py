@@ -14,7 +14,7 @@ import jaxlib.version
 from jax_rwkv._versions import release
 
 _MODULE = "jax_rwkv._ffi"
-_OLDEST_CAPABILITY = 80
+_OLDEST_CAPABILITY, _HOPPER = 80, 90
 
 
 @dataclasses.dataclass
@@ -58,6 +58,12 @@ def obstacle_everywhere(*, required: bool) -> Obstacle | None:
         return None
     module = load()
     return module if isinstance(module, Obstacle) else None
+
+
+def has_hopper() -> bool:
+    """Whether the kernels that need sm_90 exactly can run, where the others can."""
+    capabilities = set(_compute_capabilities())
+    return capabilities == {_HOPPER} if capabilities else emulator is not None
 
 
 def covers(architectures: Iterable[str], capability: int, *, with_ptx: bool = True) -> bool:

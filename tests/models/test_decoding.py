@@ -1,5 +1,6 @@
 """RWKV-7's decoding kernels, against a float64 loop over the same rounded weights."""
 
+import dataclasses
 import functools
 
 import jax
@@ -11,6 +12,7 @@ from ops.harness import BOUNDS, assert_close, compile_for, widen
 
 import jax_rwkv
 from jax_rwkv import training
+from jax_rwkv._binding import extension
 from jax_rwkv.checkpoint import abstract_model
 from jax_rwkv.models import BlockState, Config
 from jax_rwkv.nn import QuantizedLinear
@@ -128,20 +130,45 @@ def assert_matches(actual, expected):
         ("float16", True, 17),
         ("bfloat16", False, 41),
         ("float16", False, 2),
+        ("float16", False, 65),
+        ("bfloat16", False, 150),
+        ("bfloat16", True, 33),
     ],
 )
 def test_a_step(dtype, quantize, rows):
+    if rows > 64 and not extension.has_hopper():
+        pytest.skip("so many rows take sm_90")
     model = make(dtype, quantize)
     inputs = draw(model, rows)
     assert_matches(run(model, *inputs), oracle(model, *inputs))
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only the emulator can be another card")
+@pytest.mark.parametrize("rows", [1, 17, 41])
+def test_a_card_without_warpgroups_or_room_for_the_paths(rows, monkeypatch):
+    monkeypatch.setenv("EMULATOR_SHARED_KIB", "99")
+    inputs = draw(make(), rows)
+    assert_matches(run(make(), *inputs), oracle(make(), *inputs))
+
+
+@pytest.mark.sanitize
+def test_blocks_share_the_mixes_of_a_wide_row():
+    config = dataclasses.replace(SMALL, num_layers=1, width=1088, ffn_width=16)
+    model = make.__wrapped__("bfloat16", True, config)
+    inputs = draw(model, 2)
+    assert_matches(run(model, *inputs), oracle(model, *inputs))
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize(("quantize", "rows"), [(False, 1), (True, 2), (False, 64)])
+@pytest.mark.parametrize(
+    ("quantize", "rows"), [(False, 1), (True, 2), (True, 16), (False, 64), (False, 256)]
+)
 @pytest.mark.parametrize(
     ("width", "ranks"), [(768, (64, 64, 32, 128)), (2560, (96, 96, 64, 320)), (4096, (192,) * 4)]
 )
 def test_released_sizes(width, ranks, quantize, rows):
+    if rows > 64 and not extension.has_hopper():
+        pytest.skip("so many rows take sm_90")
     sizes = dict(zip(RANKS, ranks, strict=True))
     config = Config(version=7, vocab_size=50, num_layers=2, width=width, **sizes)
     model = make.__wrapped__("bfloat16", quantize, config)
@@ -203,6 +230,7 @@ def test_the_gradient_and_vmap_work():
 def test_what_the_kernels_lack_runs_block_by_block():
     adapted = nnx.clone(make())
     training.add_lora(adapted, 2, rngs=nnx.Rngs(0))
-    for model, rows in ((adapted, 1), (make("float32"), 1), (make(), 65)):
+    lacking = (adapted, 1), (make("float32"), 1), (make(), 257), (make("bfloat16", True), 65)
+    for model, rows in lacking:
         assert TARGET not in str(jax.make_jaxpr(step)(model, *draw(model, rows)))
     assert TARGET in str(jax.make_jaxpr(step)(make(), *draw(make(), 64)))

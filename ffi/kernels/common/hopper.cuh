@@ -142,8 +142,8 @@ __device__ inline uint64_t descriptor(const Box* boxes, int step) {
 }  // namespace detail
 
 // clang-format off
-#define JAX_RWKV_TEN(t) "%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" \
-    #t "8,%" #t "9,"
+#define JAX_RWKV_TEN(t) "%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" \
+    #t "7,%" #t "8,%" #t "9,"
 #define JAX_RWKV_30 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9," JAX_RWKV_TEN(1) JAX_RWKV_TEN(2)
 #define JAX_RWKV_60 JAX_RWKV_30 JAX_RWKV_TEN(3) JAX_RWKV_TEN(4) JAX_RWKV_TEN(5)
 #define JAX_RWKV_120 JAX_RWKV_60 JAX_RWKV_TEN(6) JAX_RWKV_TEN(7) JAX_RWKV_TEN(8) JAX_RWKV_TEN(9) \

@@ -70,6 +70,12 @@ class Ring {
     turn = after(turn);
   }
 
+  // In place of `multiply`, for a warpgroup that has no rows.
+  __device__ void skip(Turn& turn) {
+    filled_[turn.stage].wait(turn.lap);
+    free_before(turn = after(turn));
+  }
+
   __device__ void finish(Turn turn, Sums& sums) {
     finish_products(sums);
     free_before(turn);

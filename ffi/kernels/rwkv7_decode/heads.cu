@@ -1,19 +1,22 @@
 // A token's gates, WKV-7 step, head norm, bonus and output gate.
 //
 // Work: a block per (row, head). Its first warp does what is per channel, two channels a lane.
+//       With few rows, it first finishes the low-rank paths.
 // Cost: bound by the state's bytes at many rows, and by latency at few.
 #include "kernels/common/slots.cuh"
 #include "kernels/matrix_state/state_patch.cuh"
-#include "kernels/rwkv7_decode/input.cuh"
+#include "kernels/rwkv7_decode/paths.cuh"
 
 namespace jax_rwkv::rwkv7_decode {
 namespace {
 
-constexpr int N = kHeadSize, kOwned = N / 32;
+constexpr int N = kHeadSize, kOwned = N / 32, kWarps = kHeadWarps;
 constexpr float kStrongestLogDecay = -0.60653066f, kSmallestSquaredNorm = 1e-24f;
 
 struct Shared {
   Vector<N> r, k, v, a, b, y;
+  Vector<N> parts[2][kWarps];  // Each warp's share of the two sums over keys.
+  float paths[kPaths][kWarps][N];
   Vector<N> decay_less_one;  // Which keeps a weak decay accurate.
 };
 
@@ -27,13 +30,29 @@ struct Channels {
     k_a = get(call.k_a), r_k = get(call.r_k), scale = get(call.scale), bias = get(call.bias);
   }
 
-  __device__ void prepare(const HeadsCall& call, int64_t index, Shared& token) {
-    const auto get = [&](const void* array) { return load<T, kOwned>(array, index); };
-    const Pair r = get(call.r), k = get(call.k), v = get(call.v);
-    const Pair decay = get(call.decay), rates = get(call.rate);
-    const Pair v_first = call.blend ? get(call.v_first) : v,
-               blend = call.blend ? get(call.blend) : v;
-    gate = get(call.gate);
+  __device__ void read(const HeadsCall& call, int index, int count) {
+#pragma unroll
+    for (int i = 0; i < kProjections; ++i) {
+      const bool exists = i < count && (i != kBlend || call.v_first);
+      projected[i] = exists ? load<T, kOwned>(call.projected[i], index) : Pair{};
+    }
+    v_first = call.v_first ? load<T, kOwned>(call.v_first, index) : projected[kValue];
+  }
+
+  __device__ void read_paths(const Shared& token) {
+#pragma unroll
+    for (int i = 0; i < kPaths; ++i) {
+      projected[kDecay + i] = Pair::of([&](int c) {
+        float sum = 0.0f;
+#pragma unroll
+        for (const auto& share : token.paths[i]) sum += share[kOwned * lane_index() + c];
+        return sum;
+      });
+    }
+  }
+
+  __device__ void prepare(Shared& token) const {
+    const auto& [r, k, v, decay, rates, gate, blend] = projected;
     float squares = 0.0f;
 #pragma unroll
     for (int i = 0; i < kOwned; ++i) squares += k[i] * k_k[i] * k[i] * k_k[i];
@@ -61,55 +80,115 @@ struct Channels {
     const float factor =
         rsqrtf(sum_of([&](int i) { return centred(i) * centred(i); }) / N + epsilon);
     return Packed<float, kOwned>::of([&](int i) {
-      return (centred(i) * factor * scale[i] + bias[i] + score * token.v[first + i]) * gate[i];
+      return (centred(i) * factor * scale[i] + bias[i] + score * token.v[first + i]) *
+             projected[kGate][i];
     });
   }
 
-  Pair w0, a0, v0, k_k, k_a, r_k, scale, bias, gate;
+  Pair w0, a0, v0, k_k, k_a, r_k, scale, bias, projected[kProjections], v_first;
 };
 
-template <class T>
-__global__ void __launch_bounds__(2 * N) heads_kernel(const HeadsCall call) {
+// A thread's 4 values of every eighth key of a state, so that a warp's accesses are contiguous.
+class StatePart {
+ public:
+  __device__ explicit StatePart(const float* matrix) {
+#pragma unroll
+    for (int i = 0; i < kKeys; ++i) {
+      quads_[i] = matrix ? reinterpret_cast<const Quad*>(matrix + N * key(i))[values()] : Quad{};
+    }
+  }
+
+  // The whole block takes weights^T S.
+  __device__ Quad read(const Vector<N>& weights, Vector<N> (&parts)[kWarps]) const {
+    Quad sum{};
+#pragma unroll
+    for (int i = 0; i < kKeys; ++i) sum = add_scaled(sum, weights[key(i)], quads_[i]);
+#pragma unroll
+    for (float& x : sum.at) x += __shfl_xor_sync(kWholeWarp, x, kQuads);
+    if (lane_index() < kQuads) parts[warp_index()].quads[values()] = sum;
+    __syncthreads();
+    sum = parts[0](values());
+#pragma unroll
+    for (int warp = 1; warp < kWarps; ++warp) sum = add_scaled(sum, 1.0f, parts[warp](values()));
+    return sum;
+  }
+
+  // Leaves the output in `token.y`, for the first warp.
+  __device__ void advance(Shared& token, float* matrix) {
+    const Quad removed = read(token.a, token.parts[0]), v = token.v(values());
+#pragma unroll
+    for (int i = 0; i < kKeys; ++i) {
+      Quad& s = quads_[i];
+      s = add_scaled(s, token.decay_less_one[key(i)], s);
+      s = add_scaled(add_scaled(s, token.b[key(i)], removed), token.k[key(i)], v);
+      if (matrix) reinterpret_cast<Quad*>(matrix + N * key(i))[values()] = s;
+    }
+    const Quad y = read(token.r, token.parts[1]);
+    if (threadIdx.x < kQuads) token.y.quads[values()] = y;
+    __syncwarp();
+  }
+
+ private:
+  static constexpr int kQuads = N / 4, kKeysAtOnce = 32 * kWarps / kQuads, kKeys = N / kKeysAtOnce;
+
+  __device__ static int values() { return threadIdx.x % kQuads; }
+  __device__ static int key(int i) { return kKeysAtOnce * i + threadIdx.x / kQuads; }
+
+  Quad quads_[kKeys];
+};
+
+template <class T, bool kFinishesPaths>
+__global__ void __launch_bounds__(32 * kWarps, kFinishesPaths ? 1 : 6)
+    heads_kernel(const __grid_constant__ HeadsCall call) {
   Shared& token = *static_cast<Shared*>(ptx::dynamic_shared_memory());
+  PathTile* const tiles = reinterpret_cast<PathTile*>(&token + 1);
   const int heads = call.width / N, row = blockIdx.x / heads, head = blockIdx.x % heads;
   const int channel = head * N + kOwned * lane_index();
-  const int64_t start = int64_t{row} * call.width, slot = slot_of(call.slots, row);
   const bool leads = warp_index() == 0;
   ptx::release_next_kernel();
 
+  const int64_t slot = slot_of(call.slots, row);
   float* matrix = slot == kIdle ? nullptr : call.state + (slot * heads + head) * N * N;
-  StatePatch<N> state;
-  state.load(is_reset(call.slots, row) ? nullptr : matrix);
+  StatePart state(is_reset(call.slots, row) ? nullptr : matrix);
   Channels<T> own(call, channel);
-  if (leads) prefetch_factors(call.output, channel);
+  const auto factors = Factors<kOwned>::of(call.output, channel);
+  if (kFinishesPaths) fetch_paths(call, head, tiles);
   ptx::wait_for_previous_kernel();
 
-  if (leads) own.prepare(call, start + channel, token);
+  if (leads) own.read(call, row * call.width + channel, kFinishesPaths ? kDecay : kProjections);
+  if (kFinishesPaths) {
+    finish_paths<T>(call, row, tiles, token.paths);
+    __syncthreads();
+    own.read_paths(token);
+  }
+  if (leads) own.prepare(token);
   __syncthreads();
-  const Quad read = state.read(token.a);
-  state.update(token.decay_less_one, [](float& s, float change, int) { s = fmaf(change, s, s); });
-  state.write(token.b, read);
-  state.write(token.k, token.v(state.value_quad()));
-  const Quad y = state.read(token.r);
-  if (state.leads()) token.y.quads[state.value_quad()] = y;
-  if (matrix) state.store(matrix);
-  __syncthreads();
+  state.advance(token, matrix);
 
   if (!leads) return;
   const auto output = own.output(token, call.epsilon);
-  RowTerms terms{};
-  put<T, kOwned>(call.output, start, channel, terms, [&](int i) { return output[i]; });
-  if (!call.output.ry) return;
-  terms = warp_sum(terms);
-  if (lane_index() == 0) call.output.terms[row * kMaxParts + head] = terms;
+  put<T>(call.output, factors, row, head, channel, call.width, [&](int i) { return output[i]; });
 }
 
 }  // namespace
 
+bool paths_fit(const Matrix* up, int bytes) {
+  bytes -= sizeof(Shared);
+  for (int i = 0; i < kPaths; ++i) {
+    bytes -= tiles_of(up[i]) * sizeof(PathTile);
+    if (bytes < 0 || up[i].inputs > kMaxPathRank) return false;
+  }
+  return true;
+}
+
 cudaError_t heads(const HeadsCall& call, cudaStream_t stream) {
+  int tiles = 0;
+  for (const Path& path : call.paths) tiles += tiles_of(path.up);
   return with_16_bit_type(call.dtype, [&](auto t) {
-    return launch_in_chain(heads_kernel<decltype(t)>, call.rows * call.width / N, 2 * N,
-                           sizeof(Shared), stream, call);
+    using T = decltype(t);
+    return launch_in_chain(tiles ? heads_kernel<T, true> : heads_kernel<T, false>,
+                           call.rows * call.width / N, 32 * kWarps,
+                           sizeof(Shared) + tiles * sizeof(PathTile), stream, call);
   });
 }
 

@@ -1,7 +1,7 @@
 // Writing a product's input, and starting a kernel of the chain.
 #pragma once
 
-#include "kernels/common/launch.cuh"
+#include "kernels/common/halves.cuh"
 #include "kernels/mm8/terms.cuh"
 #include "kernels/rwkv7_decode/launch.h"
 
@@ -19,44 +19,71 @@ __device__ inline RowTerms warp_sum(const RowTerms& x) {
   return {warp_sum(x.scaled), warp_sum(x.offset), warp_sum(x.sum)};
 }
 
-// A whole warp adds up the parts.
-__device__ inline RowTerms terms_of(const Input& input, int row) {
-  RowTerms terms{};
+// A whole warp loads a row's terms, and later adds them up: nothing waits for them in between.
+struct TermParts {
+  __device__ static TermParts of(const Input& input, int row, bool wanted) {
+    TermParts own{};
 #pragma unroll
-  for (int first = 0; first < kMaxParts; first += 32) {
-    const int part = first + lane_index();
-    if (part < input.parts) terms = terms + input.terms[row * kMaxParts + part];
+    for (int i = 0; i < kMaxParts / 32; ++i) {
+      const int part = 32 * i + lane_index();
+      if (wanted && part < input.parts) own.parts[i] = input.terms[row * kMaxParts + part];
+    }
+    return own;
   }
-  return warp_sum(terms);
-}
+
+  __device__ RowTerms total() const { return warp_sum(parts[0] + parts[1] + parts[2] + parts[3]); }
+
+  RowTerms parts[kMaxParts / 32];
+};
 
 template <class T, int kCount>
 __device__ inline Packed<T, kCount> load(const void* array, int64_t index) {
   return Packed<T, kCount>::load(static_cast<const T*>(array) + index);
 }
 
-// Stores value(0), value(1)... as kCount channels of a row, and adds their share of its terms.
-template <class T, int kCount, class Value>
-__device__ inline void put(const Input& input, int64_t row_start, int channel, RowTerms& terms,
-                           Value value) {
-  const auto x = Packed<T, kCount>::of(value);
-  if (!input.ry) return x.store(static_cast<T*>(input.x) + row_start + channel);
-  const auto ry = load<float, kCount>(input.ry, channel);
-  const auto my = load<float, kCount>(input.my, channel);
-  const auto scaled = Packed<BFloat16, kCount>::of([&](int i) { return x[i] * ry[i]; });
-  scaled.store(static_cast<BFloat16*>(input.x) + row_start + channel);
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) mm8::add_input(terms, x[i], ry[i], my[i], scaled[i]);
+__device__ inline float activate(Activation activation, float x) {
+  if (activation == Activation::kNone) return x;
+  if (activation == Activation::kSquaredRelu) return x <= 0.0f ? 0.0f : x * x;
+  const float scale = activation == Activation::kTanh ? 2.0f : 1.0f;
+  return fmaf(scale, sigmoid(scale * x), 1.0f - scale);
 }
 
-__device__ inline void prefetch_factors(const Input& input, int channel) {
-  if (!input.ry) return;
-  ptx::prefetch_to_l2(input.ry + channel);
-  ptx::prefetch_to_l2(input.my + channel);
+// What an 8-bit matrix asks of kCount channels of its input. Kernels load them well before `put`.
+template <int kCount>
+struct Factors {
+  __device__ static Factors of(const Input& input, int channel) {
+    if (!input.ry) return {};
+    return {load<float, kCount>(input.ry, channel), load<float, kCount>(input.my, channel)};
+  }
+
+  Packed<float, kCount> ry, my;
+};
+
+// A whole warp stores value(0), value(1)... as each lane's channels, and their part of the terms.
+template <class T, int kCount, class Value>
+__device__ inline void put(const Input& input, const Factors<kCount>& factors, int row, int part,
+                           int channel, int width, Value value) {
+  const auto x = Packed<T, kCount>::of(value);
+  const int index = row * width + channel;
+  if (!input.ry) {
+    if (channel < width) x.store(static_cast<T*>(input.x) + index);
+    return;
+  }
+  RowTerms terms{};
+  if (channel < width) {
+    const auto scaled = Packed<BFloat16, kCount>::of([&](int i) { return x[i] * factors.ry[i]; });
+    scaled.store(static_cast<BFloat16*>(input.x) + index);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      mm8::add_input(terms, x[i], factors.ry[i], factors.my[i], scaled[i]);
+    }
+  }
+  terms = warp_sum(terms);
+  if (lane_index() == 0) input.terms[row * kMaxParts + part] = terms;
 }
 
 // Kernels share a multiprocessor only if they divide its memory in the same way.
-template <bool kEarly = true, class... Arguments>
+template <bool kEarly = true, int kCluster = 1, class... Arguments>
 cudaError_t launch_in_chain(void (*kernel)(Arguments...), int blocks, int threads, int shared_bytes,
                             cudaStream_t stream, Arguments... arguments) {
   constexpr int kAllShared = 100;  // Per cent.
@@ -64,12 +91,8 @@ cudaError_t launch_in_chain(void (*kernel)(Arguments...), int blocks, int thread
           kernel, cudaFuncAttributePreferredSharedMemoryCarveout, kAllShared)) {
     return status;
   }
-  return launch<kEarly>(kernel, dim3(blocks), threads, shared_bytes, stream, arguments...);
-}
-
-template <class Visit>
-cudaError_t with_16_bit_type(DType dtype, Visit visit) {
-  return dtype == DType::kBFloat16 ? visit(BFloat16{}) : visit(Float16{});
+  return launch<kEarly, kCluster>(kernel, dim3(blocks), threads, shared_bytes, stream,
+                                  arguments...);
 }
 
 }  // namespace jax_rwkv::rwkv7_decode

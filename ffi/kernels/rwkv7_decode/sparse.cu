@@ -9,7 +9,7 @@
 namespace jax_rwkv::rwkv7_decode {
 namespace {
 
-constexpr int kWarps = 8, kThreads = 32 * kWarps, kOwned = 8, kColumns = 32 * kOwned, kBatch = 16;
+constexpr int kWarps = 8, kThreads = 32 * kWarps, kOwned = 8, kColumns = 32 * kOwned;
 constexpr int kWarpInputs = 32 * kOwned;  // The most; a lane lists kOwned of them.
 static_assert(kMaxSplits * kWarps * kWarpInputs >= kMaxHidden && kColumns == kThreads);
 
@@ -63,6 +63,7 @@ __device__ inline int list_needed(const void* row, int begin, int end, Entry* li
 // Weight is T, or uint8_t beside bfloat16.
 template <class T, class Weight>
 __global__ void __launch_bounds__(kThreads, 2) sparse_kernel(const SparseCall call) {
+  constexpr int kBatch = 32 / sizeof(Weight);
   using Weights = std::conditional_t<sizeof(Weight) == 1, Bytes, Packed<T, kOwned>>;
   auto* shared = static_cast<WarpShared*>(ptx::dynamic_shared_memory());
   WarpShared& own = shared[warp_index()];
@@ -78,7 +79,7 @@ __global__ void __launch_bounds__(kThreads, 2) sparse_kernel(const SparseCall ca
   ptx::wait_for_previous_kernel();
   ptx::release_next_kernel();
 
-  const RowTerms terms = matrix.mx && split == 0 ? terms_of(call.input, row) : RowTerms{};
+  const auto parts = TermParts::of(call.input, row, sizeof(Weight) == 1 && split == 0);
   const int count = list_needed<T>(static_cast<const T*>(call.input.x) + row * matrix.inputs, begin,
                                    min(begin + share, matrix.inputs), own.list);
   float sums[kOwned] = {};
@@ -101,6 +102,7 @@ __global__ void __launch_bounds__(kThreads, 2) sparse_kernel(const SparseCall ca
   Packed<float, kOwned>::of([&](int c) { return sums[c]; }).store(own.sums + kOwned * lane_index());
   __syncthreads();
 
+  const RowTerms terms = parts.total();
   float sum = 0.0f;
 #pragma unroll
   for (int warp = 0; warp < kWarps; ++warp) sum += shared[warp].sums[threadIdx.x];

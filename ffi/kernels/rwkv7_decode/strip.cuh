@@ -4,57 +4,61 @@
 // A scheduler has only two warps, so the loop's length in instructions bounds the speed.
 #pragma once
 
-#include "kernels/rwkv7_decode/input.cuh"
+#include "kernels/rwkv7_decode/products.cuh"
 
 namespace jax_rwkv::rwkv7_decode {
 
-constexpr int kWarpColumns = 32, kHalves = 2, kTileInputs = 32 * kHalves;
-constexpr int kThreads = 32 * kHalves * kStripColumns / kWarpColumns, kRingBytes = 96 * 1024;
-
-constexpr int kReleaseTiles = 3;  // This far from its end, a block lets the next kernel start.
+constexpr int kWarpColumns = 32, kHalves = 2;
+constexpr int kThreads = 32 * kHalves * kStripColumns / kWarpColumns;
 
 template <int kRows>
-using StripSums = float[kHalves][kRows][kStripColumns + 4];  // Padded against bank conflicts.
+using StripSums = float[kRows][kStripColumns + 4];  // Padded against bank conflicts.
 
 // Weight is T, or uint8_t beside bfloat16.
 template <class T, class Weight, int kRows>
 class Strip {
  public:
-  __device__ Strip(const Product& product, int rows, int first_column, int begin, int end)
-      : length_(end - begin),
+  __device__ Strip(const Product& product, int rows, const Task& task)
+      : length_(task.end - task.begin),
         pitch_(product.matrix.outputs * sizeof(Weight)),
         x_pitch_(product.matrix.inputs),
         rows_left_(rows - x_row()),
-        bytes_(min(kStripColumns, product.matrix.outputs - first_column) * sizeof(Weight)),
-        origin_(static_cast<const char*>(product.matrix.values) + int64_t{begin} * pitch_ +
-                first_column * sizeof(Weight)),
+        bytes_(min(kStripColumns, product.matrix.outputs - task.first_column) * sizeof(Weight)),
+        origin_(static_cast<const char*>(product.matrix.values) + int64_t{task.begin} * pitch_ +
+                task.first_column * sizeof(Weight)),
         weights_(origin_ + line() * pitch_ + 16 * piece()),
-        x_(static_cast<const T*>(product.input.x) + x_row() * x_pitch_ + begin + 8 * x_piece()),
+        x_(static_cast<const T*>(product.input.x) + x_row() * x_pitch_ + task.begin +
+           8 * x_piece()),
         lines_left_(16 * piece() < bytes_ ? length_ - line() : 0),
         x_left_(length_ - 8 * x_piece()) {}
 
-  // Waits for the previous kernel on the way, and leaves StripSums in shared memory.
-  // Beside 16-bit strips, 8-bit ones are `shallow`: with as many tiles in flight, all end together.
-  __device__ void multiply(bool shallow) {
+  // Waits for the previous kernel on the way, then calls `once_ready`. Leaves each half's StripSums
+  // in shared memory. Beside strips of more bytes it is `shallow`, so that all end together.
+  template <class Call>
+  __device__ void multiply(bool shallow, Call once_ready) {
     const int stages = shallow ? kShallowStages : kStages;
-    const int tiles = ceil_div(length_, kTileInputs), ahead = min(tiles, stages - 1);
-    const int release = tiles - kReleaseTiles;
-    Tile* const ring = static_cast<Tile*>(ptx::dynamic_shared_memory());
+    const int tiles = ceil_div(length_, kStageInputs), ahead = min(tiles, stages - 1);
+    const int release = tiles - ceil_div(kReleaseTiles, kTiles);
+    Stage* const ring = static_cast<Stage*>(ptx::dynamic_shared_memory());
     if (release <= 0) ptx::release_next_kernel();
     // A tile at a time: a long queue at the memory would hold up the small kernel that is running.
 #pragma unroll 1
     for (int tile = 0; tile < ahead; ++tile) {
-      ptx::wait_for_copies<kIsByte>();
-      fetch_weights(ring[tile]);
+      ptx::wait_for_copies<kIsByte && kTiles == 1>();
+#pragma unroll
+      for (Tile& each : ring[tile]) fetch_weights(each);
       ptx::commit_copies();
     }
-    if (tiles <= 2 * stages) prefetch_from(ahead * kTileInputs);
+    if (tiles <= 2 * stages) prefetch_from(ahead * kStageInputs);
     ptx::wait_for_previous_kernel();
 #pragma unroll 1
     for (int tile = 0; tile < stages - 1; ++tile) {
-      if (tile < ahead) fetch_x(ring[tile]);
+#pragma unroll
+      for (Tile& each : ring[tile])
+        if (tile < ahead) fetch_x(each);
       ptx::commit_copies();
     }
+    once_ready();
 
     float sums[2][kRows / 8][4] = {};
     int current = 0, free = stages - 1;
@@ -63,14 +67,18 @@ class Strip {
       if (tile == release) ptx::release_next_kernel();
       shallow ? ptx::wait_for_copies<kShallowStages - 2>() : ptx::wait_for_copies<kStages - 2>();
       __syncthreads();
-      if (tile + stages - 1 < tiles) fetch_weights(ring[free]), fetch_x(ring[free]);
+      if (tile + stages - 1 < tiles) {
+#pragma unroll
+        for (Tile& each : ring[free]) fetch_weights(each), fetch_x(each);
+      }
       ptx::commit_copies();
-      accumulate(ring[current], sums);
+#pragma unroll
+      for (const Tile& each : ring[current]) accumulate(each, sums);
       free = current, current = current + 1 < stages ? current + 1 : 0;
     }
     __syncthreads();
 
-    auto& shared = *static_cast<StripSums<kRows>*>(ptx::dynamic_shared_memory());
+    auto* shared = static_cast<StripSums<kRows>*>(ptx::dynamic_shared_memory());
     const int g = lane_index() / 4, q = lane_index() % 4;
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
@@ -92,9 +100,12 @@ class Strip {
     uint4 weights[kTileInputs][kPieces];
     uint4 x[kRows][kTileInputs / 8];
   };
-  static constexpr int kStages = kRingBytes / sizeof(Tile);
-  static constexpr int kShallowStages = std::min(kStages, 5);
-  static_assert(sizeof(StripSums<kRows>) <= kRingBytes);
+  // A turn of the loop costs more than a tile of bytes is worth.
+  static constexpr int kTiles = kIsByte && kRows <= 16 ? 2 : 1, kStageInputs = kTiles * kTileInputs;
+  using Stage = Tile[kTiles];
+  static constexpr int kStages = kRingBytes / sizeof(Stage);
+  static constexpr int kShallowStages = std::min(kStages, 1 + 4 / kTiles);
+  static_assert(kHalves * sizeof(StripSums<kRows>) <= kRingBytes && kTileInputs == 32 * kHalves);
 
   // What a thread copies.
   __device__ static int line() { return threadIdx.x / kPieces; }

@@ -12,14 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_rwkv._binding import Kernel, custom_call, dispatch
+from jax_rwkv._binding import Kernel, custom_call, dispatch, extension
 from jax_rwkv._binding.dispatch import Implementation
 from jax_rwkv.ops.mm8.matrix import QuantizedMatrix
 from jax_rwkv.ops.rwkv7_block import HEAD_NORM_EPSILON, LAYER_NORM_EPSILON
 
 # As in launch.h.
-MAX_ROWS, _MAX_WIDTH, _MAX_HIDDEN, _HEAD_SIZE = 64, 4096, 16384, 64
-_MIX_PLANES, _PROJECTION_PLANES, _MAX_SPLITS, _MAX_PARTS = 11, 8, 8, 128
+_MAX_ROWS, _MAX_PORTABLE_ROWS, _MAX_WIDTH, _MAX_HIDDEN, _HEAD_SIZE = 256, 64, 4096, 16384, 64
+_MIX_PLANES, _PROJECTION_PLANES, _SUM_PLANES, _MAX_PARTS = 11, 8, 9, 128
 
 _OP = "RWKV-7"
 States = Sequence[Sequence[Array]]  # For each block: time_shift, wkv and channel_shift, as pools.
@@ -71,9 +71,9 @@ class Decoder:
     ) -> tuple[Array, States] | None:
         """None if the kernels do not take the call, which is then for the blocks to run."""
         leaves, structure = jax.tree.flatten((blocks, x, states, slots, reset))
-        if not isinstance(x.shape[0], int) or not 0 < len(x) <= MAX_ROWS or not states[0][0].size:
+        if not isinstance(x.shape[0], int) or not 0 < len(x) <= _MAX_ROWS or not states[0][0].size:
             return None
-        if not _fit(list(map(self._weights_of, blocks))) or not all(map(_is_local, leaves)):
+        if not _fit(list(map(self._weights_of, blocks)), len(x)) or not all(map(_is_local, leaves)):
             return None
         plan = dispatch.plan(_OP, implementation, None)
         if plan.implementation != "cuda":
@@ -87,7 +87,7 @@ def _is_local(x: Array) -> bool:
     return bool(jax.typeof(x).sharding.mesh.size <= 1)
 
 
-def _fit(blocks: Sequence[BlockWeights | None]) -> bool:
+def _fit(blocks: Sequence[BlockWeights | None], rows: int) -> bool:
     first = blocks[0]
     if first is None or any(_types(block) != _types(first) for block in blocks):
         return False
@@ -96,6 +96,7 @@ def _fit(blocks: Sequence[BlockWeights | None]) -> bool:
     width, hidden = jax.tree.leaves(first.linear[-2])[0].shape
     return (
         len(matrices) in (0, len(first.linear))
+        and (rows <= _MAX_PORTABLE_ROWS or (not matrices and extension.has_hopper()))
         and all(factor.dtype == jnp.float32 for matrix in matrices for factor in matrix[1:])
         and {x.dtype.name for x in plain} in ({"bfloat16"}, {"float16"})
         and first.heads[5].shape[-1] == _HEAD_SIZE
@@ -122,7 +123,7 @@ def _call(
         ((_MIX_PLANES, rows, width), jnp.uint16),
         ((_PROJECTION_PLANES, rows, width), jnp.uint16),
         ((rows, hidden), jnp.uint16),
-        ((_MAX_SPLITS, rows, width), jnp.float32),
+        ((_SUM_PLANES, rows, width), jnp.float32),
         ((3, rows, _MAX_PARTS, 4), jnp.float32),
     ]
     operands, aliases = [x, slots, jnp.zeros(0, bool) if reset is None else reset], {}
