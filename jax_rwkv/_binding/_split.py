@@ -37,8 +37,13 @@ class Axes:
         return [axis for axis in self.free if axis not in "".join(self.results)]
 
 
-def split_call(function: Function, operands: Sequence[Array], axes: Axes) -> list[Array]:
-    """`function(*operands)`. If an axis is summed, it must take the results' `dtype` by keyword."""
+def split_call(
+    function: Function, operands: Sequence[Array], axes: Axes, unsplit: Function | None = None
+) -> list[Array]:
+    """`function(*operands)`. If an axis is summed, it must take the results' `dtype` by keyword.
+
+    `unsplit` is pure JAX to run in its place where XLA would otherwise gather.
+    """
     specs = [jax.typeof(x).sharding.spec for x in operands]
     if explicit := set(jax.tree.leaves([tuple(spec) for spec in specs])):
         results = jax.make_jaxpr(function)(*operands).out_avals
@@ -51,12 +56,12 @@ def split_call(function: Function, operands: Sequence[Array], axes: Axes) -> lis
             check_vma=False,
         )
         return list(function(*operands))
-    return list(_split_p.bind(*operands, function=function, axes=axes))
+    return list(_split_p.bind(*operands, function=function, axes=axes, unsplit=unsplit))
 
 
-def _lower(lowering: Lowering, *, function: Function, axes: Axes) -> Any:
+def _lower(lowering: Lowering, *, function: Function, axes: Axes, unsplit: Function | None) -> Any:
     if (mesh := _mesh_to_split_over(lowering)) is None:
-        return lowering.inline(function)
+        return lowering.inline(unsplit if unsplit and lowering.device_count != 1 else function)
     partition = partial(_partition, function, axes)
     return lowering.inline_partitioned(function, mesh, partition, **_sharding_rule(axes))
 
@@ -128,6 +133,6 @@ def _partition(
 
 
 _split_p = new_primitive(
-    "split_call", lambda *avals, function, axes: jax.make_jaxpr(function)(*avals).out_avals
+    "split_call", lambda *avals, function, **_: jax.make_jaxpr(function)(*avals).out_avals
 )
 set_lowering(_split_p, _lower)

@@ -7,7 +7,8 @@ from jax.nn.initializers import zeros
 
 from jax_rwkv.nn import _layers
 from jax_rwkv.nn._layers import Blueprint
-from jax_rwkv.nn._numerics import HeadNorm, channels, orthogonal, squared_relu
+from jax_rwkv.nn._numerics import HeadNorm, channels, orthogonal
+from jax_rwkv.ops.squared_relu import squared_relu
 
 
 def weigh_current(x: jax.Array, previous: jax.Array, share: nnx.Param[jax.Array]) -> jax.Array:

@@ -46,6 +46,11 @@ class QuantizedLinear(nnx.Module):
         return dequantize(self.matrix(), jnp.float32)
 
 
+def is_dense(layer: object) -> bool:
+    """Whether it is one product with its `kernel`."""
+    return type(layer) is nnx.Linear and not layer.use_bias
+
+
 def checked_alpha(owner: str, alpha: object) -> float:
     if isinstance(alpha, bool) or not isinstance(alpha, numbers.Real):
         raise TypeError(f"{owner} must be a number; got {alpha!r:.40}.")

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jax_rwkv.nn._linear import QuantizedLinear
+from jax_rwkv.nn._linear import QuantizedLinear, is_dense
 from jax_rwkv.nn._sequence import BlockState, Flags
 from jax_rwkv.ops.rwkv7_decode import BlockWeights, Decoder
 
@@ -45,7 +45,7 @@ def _weights_of(block: Any) -> BlockWeights | None:
 
 
 def _is_plain(layer: Any) -> bool:
-    return type(layer) is QuantizedLinear or (type(layer) is nnx.Linear and not layer.use_bias)
+    return type(layer) is QuantizedLinear or is_dense(layer)
 
 
 def _block_by_block(

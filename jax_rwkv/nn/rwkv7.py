@@ -15,7 +15,8 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_rwkv import wkv7, wkv7_step
 from jax_rwkv.nn import _layers, _rwkv7_decoding
 from jax_rwkv.nn._layers import Blueprint, LogicalAxes, StateT
-from jax_rwkv.nn._numerics import HeadNorm, LayerNorm, orthogonal, squared_relu
+from jax_rwkv.nn._linear import is_dense
+from jax_rwkv.nn._numerics import HeadNorm, LayerNorm, orthogonal
 from jax_rwkv.nn._sequence import (
     BlockState,
     Flags,
@@ -25,6 +26,7 @@ from jax_rwkv.nn._sequence import (
 )
 from jax_rwkv.ops import rwkv7_block as fused
 from jax_rwkv.ops.rwkv7_block import Stream
+from jax_rwkv.ops.squared_relu import feed_forward, squared_relu
 
 __all__ = ["Block", "ChannelMix", "TimeMix"]
 
@@ -263,7 +265,13 @@ class ChannelMix(_layers.ChannelMix):
         return self._feed_forward(weigh_previous(x, previous, self.x_k))
 
     def _feed_forward(self, mix: jax.Array) -> jax.Array:
-        return self.value(squared_relu(self.key(mix)))
+        if not (is_dense(self.key) and is_dense(self.value)):
+            return self.value(squared_relu(self.key(mix)))
+        x, key, value = (
+            x[...].astype(self.numerics.dtype) for x in (mix, self.key.kernel, self.value.kernel)
+        )
+        y = feed_forward(x, key, value, self.implementation)
+        return self.value(squared_relu(self.key(mix))) if y is None else y
 
 
 class Block(_ValueResidualLayer[BlockState], _layers.Block):
