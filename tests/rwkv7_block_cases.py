@@ -106,6 +106,23 @@ output = _op(
 )
 
 
+def _factored_output(hidden, matrix, implementation, **given):
+    operands = fused.OutputOperands(gate=(hidden @ matrix).reshape(given["y"].shape), **given)
+    return (fused.output(operands, gate_factors=(hidden, matrix), implementation=implementation),)
+
+
+factored_output = _op(
+    "factored_output",
+    _factored_output,
+    rwkv7_block_oracles.factored_output,
+    {name: axes for name, axes in output.inputs.items() if name != "gate"}
+    | {"hidden": "BTI", "matrix": "IC"},
+    output.outputs,
+    {"B": 2, "T": 70, "H": 2, "N": 64, "I": 72, "C": 128},
+    float32=("score",),
+)
+
+
 def _products(x, plain, for_tanh, for_sigmoid, implementation):
     matrices, activations = (plain, for_tanh, for_sigmoid), ("none", "tanh", "sigmoid")
     return fused.products([x, 2 * x, -x], matrices, activations, implementation=implementation)

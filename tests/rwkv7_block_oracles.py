@@ -100,6 +100,18 @@ def output(y, v, gate, score, scale, bias):
     return (ungated * gate,), pull_back
 
 
+def factored_output(y, hidden, matrix, **others):
+    results, pull_output = output(y, gate=(hidden @ matrix).reshape(y.shape), **others)
+
+    def pull_back(dout):
+        gradients = pull_output(dout)
+        dgate = gradients.pop("gate").reshape(*hidden.shape[:2], -1)
+        dmatrix = np.tensordot(hidden, dgate, ((0, 1), (0, 1)))
+        return gradients | {"hidden": dgate @ matrix.T, "matrix": dmatrix}
+
+    return results, pull_back
+
+
 def products(x, plain, for_tanh, for_sigmoid):
     """Each matrix meets another multiple of x."""
     inputs = {"plain": x, "for_tanh": 2 * x, "for_sigmoid": -x}

@@ -206,30 +206,64 @@ void gates(Call& call) {
   }
 }
 
+OutputActivations read_output(const Buffers& from, const Expected& tensor, const Expected& per_head,
+                              bool has_gate = true) {
+  return {from.next("y", tensor), from.next("v", tensor),
+          has_gate ? from.next("gate", tensor) : nullptr, from.next<float>("score", per_head)};
+}
+
+// Reads what follows the activations and any factors, and starts the kernel.
+template <bool kBackward, class... Factors>
+void start_output(Call& call, const Layout& layout, const Expected& per_head, OutputCall work,
+                  const Factors&... factors) {
+  void* result = Buffers{call, !kBackward}.next("the output", layout.tensor);
+  layout.read_parameters(call, work.parameters, 2);
+  if constexpr (kBackward) {
+    const OutputActivations gradients = read_output({call, true}, layout.tensor, per_head);
+    const PartialSums sums = layout.sums(call, 2);
+    call.enqueue([&](cudaStream_t stream) {
+      return output_backward(work, factors..., result, gradients, sums, stream);
+    });
+  } else {
+    call.enqueue(
+        [&](cudaStream_t stream) { return output_forward(work, factors..., result, stream); });
+  }
+}
+
 // (y, v, gate, score, scale, bias) -> the gated output
 // The backward pass takes its cotangent after the score.
 template <bool kBackward>
 void output(Call& call) {
   if (!call.require_counts(kBackward ? 7 : 6, kBackward ? 5 : 1)) return;
   const HeadLayout layout(call, call.peek(0), call.peek(kBackward ? 5 : 4));
-  const auto activations = [&](const Buffers& from) {
-    return OutputActivations{from.next("y", layout.tensor), from.next("v", layout.tensor),
-                             from.next("gate", layout.tensor),
-                             from.next<float>("score", layout.per_head)};
-  };
-  OutputCall work{layout.extent, layout.head_size, call.attribute<float>("eps"),
-                  activations({call, false})};
-  void* result = Buffers{call, !kBackward}.next("the output", layout.tensor);
-  layout.read_parameters(call, work.parameters, 2);
-  if constexpr (kBackward) {
-    const OutputActivations gradients = activations({call, true});
-    const PartialSums sums = layout.sums(call, 2);
-    call.enqueue([&](cudaStream_t stream) {
-      return output_backward(work, result, gradients, sums, stream);
-    });
-  } else {
-    call.enqueue([&](cudaStream_t stream) { return output_forward(work, result, stream); });
-  }
+  const OutputCall work{layout.extent, layout.head_size, call.attribute<float>("eps"),
+                        read_output({call, false}, layout.tensor, layout.per_head)};
+  start_output<kBackward>(call, layout, layout.per_head, work);
+}
+
+// (y [..., T, H, N], v, score, hidden [..., T, R], matrix [R, H N], scale, bias) -> the same
+// The backward pass takes its cotangent after the matrix, and gives what that of `output` gives.
+template <bool kBackward>
+void factored_output(Call& call) {
+  if (!call.require_counts(kBackward ? 8 : 7, kBackward ? 5 : 1)) return;
+  const int channels = call.size("channels", call.peek(4), -1);
+  const int64_t rank = call.size("the rank", call.peek(4), -2);
+  const Layout layout(call, call.peek(0), call.size("time", call.peek(0), -3), channels, ffi::BF16,
+                      call.peek(kBackward ? 6 : 5));
+  call.require(channels % kFactoredStrip == 0 && rank % 8 == 0,
+               "the channels must be a multiple of ", kFactoredStrip, ", and the rank of 8; got ",
+               channels, " and ", rank);
+  call.require(layout.extent.stretches % kFactoredWarps == 0, "stretches must be a multiple of ",
+               kFactoredWarps, "; got ", layout.extent.stretches);
+  call.require(layout.parameter.type != ffi::F16, "parameters must be BF16 or F32");
+  call.narrow("twice the number of tokens", 2 * layout.tokens);
+  const Expected per_head{ffi::F32, layout.tensor.elements / kFactoredHeadSize, 4};
+  const OutputCall work{layout.extent, kFactoredHeadSize, call.attribute<float>("eps"),
+                        read_output({call, false}, layout.tensor, per_head, false)};
+  const GateFactors factors{static_cast<int>(rank),
+                            call.operand("hidden", {ffi::BF16, layout.tokens * rank}),
+                            call.operand("the matrix", {ffi::BF16, rank * channels})};
+  start_output<kBackward>(call, layout, per_head, work, factors);
 }
 
 // (x, matrix, x, matrix...) -> (y, y...). `activations` has the initial of each: n, t or s.
@@ -268,6 +302,8 @@ std::vector<Target> rwkv7_block_targets() {
           target<rwkv7_block::gates<true>>("jax_rwkv_block_gates_backward"),
           target<rwkv7_block::output<false>>("jax_rwkv_block_output_forward"),
           target<rwkv7_block::output<true>>("jax_rwkv_block_output_backward"),
+          target<rwkv7_block::factored_output<false>>("jax_rwkv_block_factored_output_forward"),
+          target<rwkv7_block::factored_output<true>>("jax_rwkv_block_factored_output_backward"),
           target<rwkv7_block::thin_products>("jax_rwkv_block_products")};
 }
 

@@ -216,8 +216,8 @@ class TimeMix(_ValueResidualLayer[TimeMixState], _layers.TimeMix):
         def per_head(module: nnx.Module, *names: str) -> dict[str, jax.Array]:
             return {name: getattr(module, name)[...].reshape(-1, self.head_size) for name in names}
 
-        # One token's products share a launch. A sequence's stand inside the checkpoints: they and
-        # the gated output are as large as any activation, and cheap to compute again.
+        # One token's products share a launch. A sequence's stand inside the checkpoints: they are
+        # as large as any activation, and cheap to compute again.
         at_once = widen(list(hidden)) if r.shape[1] == 1 else None
 
         @jax.checkpoint
@@ -237,11 +237,14 @@ class TimeMix(_ValueResidualLayer[TimeMixState], _layers.TimeMix):
             return fused.gates(operands, implementation=implementation)
 
         @jax.checkpoint
-        def output(y: jax.Array, bonus_v: jax.Array, score: jax.Array) -> jax.Array:
+        def gated(y: jax.Array, bonus_v: jax.Array, score: jax.Array) -> jax.Array:
             gate, norm = (at_once or widen(["g"]))["g"], per_head(self.ln_x, "scale", "bias")
             operands = fused.OutputOperands(y=y, v=bonus_v, gate=gate, score=score, **norm)
-            y = fused.output(operands, implementation=implementation)
-            return self.output(jax.lax.collapse(y, 2))
+            factors = hidden["g"], matrices["g"]
+            return fused.output(operands, gate_factors=factors, implementation=implementation)
+
+        def output(*operands: jax.Array) -> jax.Array:
+            return self.output(jax.lax.collapse(gated(*operands), 2))
 
         x = gates()
         y, state = self._recur(

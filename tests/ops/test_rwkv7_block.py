@@ -5,8 +5,17 @@ import numpy as np
 import pytest
 import rwkv7_block_cases
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
-from rwkv7_block_cases import gates, one_mix, output, products, six_mixes, three_mixes
+from rwkv7_block_cases import (
+    factored_output,
+    gates,
+    one_mix,
+    output,
+    products,
+    six_mixes,
+    three_mixes,
+)
 
+from jax_rwkv._binding import extension
 from jax_rwkv.ops.rwkv7_block import cuda
 
 from . import harness, test_transformations as transformations
@@ -95,6 +104,62 @@ def test_a_key_of_zeros_has_a_finite_gradient(implementation):
     check(gates, implementation, arguments)
 
 
+@pytest.fixture
+def hopper(monkeypatch):
+    """The emulated card is small, so that a block takes several tiles."""
+    if not extension.has_hopper():
+        pytest.skip("needs sm_90")
+    monkeypatch.setenv("EMULATOR_MULTIPROCESSORS", "4")
+
+
+@pytest.mark.sanitize
+@kernels
+@pytest.mark.parametrize(
+    ("sizes", "wide"),
+    [
+        ({}, True),
+        ({"B": 3, "T": 131, "H": 4, "C": 256, "I": 200}, False),
+        pytest.param({"B": 1, "T": 900, "H": 40, "C": 2560, "I": 480}, True, marks=pytest.mark.gpu),
+    ],
+    ids=["small", "several tiles", "large"],
+)
+def test_the_gate_from_its_factors(implementation, hopper, sizes, wide):
+    check(factored_output, implementation, factored_output.make("bfloat16", wide=wide, **sizes))
+
+
+@pytest.mark.sanitize
+@kernels
+def test_the_gate_from_its_factors_under_vmap(implementation, hopper):
+    def row_by_row(arguments):
+        shared = {name: arguments.pop(name) for name in factored_output.parameters}
+        function = harness.bind(factored_output, implementation)
+        rows = {name: x[:, None] for name, x in arguments.items()}
+        return [jax.vmap(lambda row: function(row | shared)[0][0])(rows)]
+
+    arguments = factored_output.make("bfloat16", wide=True, B=3, T=130)
+    harness.check_function(factored_output, implementation, row_by_row, arguments)
+
+
+@kernels
+def test_a_nan_among_the_factors_shows_in_its_token_alone(implementation, hopper):
+    arguments = factored_output.make("bfloat16", wide=True)
+    arguments["hidden"][1, -1, 70] = np.nan
+    check(factored_output, implementation, arguments)
+
+
+@kernels
+@pytest.mark.parametrize(
+    ("dtype", "sizes"),
+    [("float16", {}), ("bfloat16", {"I": 12}), ("bfloat16", {"H": 3, "C": 192})],
+)
+def test_other_gates_are_read_from_memory(implementation, dtype, sizes):
+    arguments = factored_output.make(dtype, **sizes)
+    function = harness.bind(factored_output, implementation)
+    compiled = harness.compile_for(function, arguments, targets=output.targets[:1])
+    expected, _ = factored_output.oracle(**harness.widen(arguments))
+    harness.assert_outputs(factored_output, dtype, compiled(arguments), expected)
+
+
 @pytest.mark.sanitize
 @kernels
 @pytest.mark.parametrize(
@@ -147,19 +212,25 @@ def test_split_channels_warn_on_a_gpu(install):
 
 
 @kernels
-@ops(one_mix, gates)
-def test_vmap_over_the_parameters(op, implementation):
-    arguments = op.make(T=3)
-    members = [
-        arguments | {name: op.make(T=3, seed=seed)[name] for name in op.parameters}
-        for seed in (1, 2)
-    ]
-    stacked = {name: np.stack([x[name] for x in members]) for name in op.parameters}
+@pytest.mark.parametrize(
+    ("op", "dtype", "time", "names"),
+    [
+        (one_mix, "float32", 3, one_mix.parameters),
+        (gates, "float32", 3, gates.parameters),
+        (factored_output, "bfloat16", 70, ["scale", "bias"]),
+        (factored_output, "bfloat16", 70, ["matrix"]),
+    ],
+    ids=lambda x: getattr(x, "name", ""),
+)
+def test_vmap_over_the_parameters(op, implementation, dtype, time, names):
+    arguments, *others = (op.make(dtype, T=time, seed=seed) for seed in range(3))
+    members = [arguments | {name: other[name] for name in names} for other in others]
+    stacked = {name: np.stack([x[name] for x in members]) for name in names}
     function = harness.bind(op, implementation)
     outputs = jax.jit(jax.vmap(lambda own: function(arguments | own)))(stacked)
     for index, member in enumerate(members):
         expected, _ = op.oracle(**harness.widen(member))
-        harness.assert_outputs(op, "float32", [x[index] for x in outputs], expected)
+        harness.assert_outputs(op, dtype, [x[index] for x in outputs], expected)
 
 
 @kernels

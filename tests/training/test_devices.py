@@ -176,7 +176,7 @@ def test_sharded_training_on_the_kernels_moves_parameters_and_no_activations():
     shapes = {tuple(map(int, shape.split(","))) for shape in re.findall(r"\[([\d,]+)\]", moved)}
     # The low-rank paths' first matrices are joined for use: once, and twice with the norm's bias.
     rank = config.decay_rank + config.rate_rank + config.gate_rank
-    joined = {(32, rank), (32, 2 * rank), (2 * rank,)}
+    joined = {(32, rank), (32, 2 * rank), (rank,)}
     sizes = {math.prod(shape) for shape in shapes if tuple(sorted(shape)) not in joined}
     assert sizes
     assert sizes <= {x.size for x in arrays}

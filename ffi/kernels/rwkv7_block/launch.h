@@ -118,6 +118,21 @@ cudaError_t output_backward(const OutputCall& call, const void* cotangent,
                             const OutputActivations& gradients, PartialSums parameters,
                             cudaStream_t stream);
 
+// On Hopper, for bfloat16: the same with the gate as a product, and without `call.in.gate`.
+// A block takes a strip of the channels. Each of its warps counts as one of a row's stretches.
+constexpr int kFactoredHeadSize = 64, kFactoredStrip = 128, kFactoredWarps = 8;
+
+struct GateFactors {
+  int rank;                     // A multiple of 8.
+  const void *hidden, *matrix;  // [rows, time, rank] and [rank, channels]
+};
+
+cudaError_t output_forward(const OutputCall& call, const GateFactors& factors, void* result,
+                           cudaStream_t stream);
+cudaError_t output_backward(const OutputCall& call, const GateFactors& factors,
+                            const void* cotangent, const OutputActivations& gradients,
+                            PartialSums parameters, cudaStream_t stream);
+
 enum class Activation { kNone, kTanh, kSigmoid };
 
 // y[rows, outputs] = activation(x[rows, inputs] times the matrix). `outputs` is a multiple of 8.

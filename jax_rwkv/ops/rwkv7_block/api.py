@@ -13,7 +13,7 @@ from jax import Array
 
 from jax_rwkv._binding import common_placement, dispatch
 from jax_rwkv._binding.dispatch import Implementation
-from jax_rwkv.ops.rwkv7_block import cuda, reference
+from jax_rwkv.ops.rwkv7_block import cuda, factored_output, reference
 from jax_rwkv.ops.rwkv7_block.operands import (
     Gated,
     GateOperands,
@@ -45,9 +45,17 @@ def gates(given: GateOperands, *, implementation: Implementation | None) -> Gate
     return _run(cuda.gates, reference.gates, given, limit, implementation)
 
 
-def output(given: OutputOperands, *, implementation: Implementation | None) -> Array:
-    limit = cuda.head_limit(given.y.shape[-1])
-    return _run(cuda.output, reference.output, given, limit, implementation)
+def output(
+    given: OutputOperands,
+    *,
+    gate_factors: tuple[Array, Array] | None = None,
+    implementation: Implementation | None,
+) -> Array:
+    """`gate_factors` [B, T, R] and [R, H N], whose product the gate is, may save reading it."""
+    kernel, limit = cuda.output, cuda.head_limit(given.y.shape[-1])
+    if gate_factors and factored_output.takes(given, *gate_factors):
+        kernel = partial(factored_output.run, *gate_factors)
+    return _run(kernel, reference.output, given, limit, implementation)
 
 
 def products(

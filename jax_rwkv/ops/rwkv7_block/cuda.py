@@ -47,7 +47,7 @@ def head_limit(size: int) -> str | None:
     return f"the CUDA kernel takes the head sizes {', '.join(map(str, HEAD_SIZES))}; got {size}"
 
 
-class _Handler:
+class Handler:
     """Builds a call whose activations are shaped like `lead`, of the trailing `axes`."""
 
     def __init__(self, name: str, axes: str, lead: Array) -> None:
@@ -117,7 +117,7 @@ def _mix(
     given: MixOperands, *, split_anew: bool, with_standard: bool, save: bool = True
 ) -> tuple[Any, ...]:
     """With `save`, the residuals are the standard tokens and the factors that made them so."""
-    handler, dtype = _Handler("mix", "TC", given.rest), given.rest.dtype
+    handler, dtype = Handler("mix", "TC", given.rest), given.rest.dtype
     # With a single block to a row, the carried token can be replaced in place.
     in_place = handler.stretches("forward") == 1 and not save
     carried, coarse, rest, standard, *mixes, factors = handler.forward(
@@ -149,7 +149,7 @@ def _mix(
 def _mix_backward(
     given: MixOperands, standard: Array, factors: Array, d: Mixed, **_: Any
 ) -> MixOperands:
-    handler, dtype = _Handler("mix", "TC", standard), standard.dtype
+    handler, dtype = Handler("mix", "TC", standard), standard.dtype
     (d_coarse, d_rest, d_carried), (d_scale, d_bias, *d_shares) = handler.backward(
         [
             ("TC", standard),
@@ -174,8 +174,8 @@ def _mix_backward(
     return MixOperands(d_rest, d_coarse, d_carried, None, None, d_scale, d_bias, (*d_shares,))
 
 
-def _gate_operands(given: GateOperands) -> tuple[_Handler, list[Any], list[Array]]:
-    handler = _Handler("gates", "THN", given.r)
+def _gate_operands(given: GateOperands) -> tuple[Handler, list[Any], list[Array]]:
+    handler = Handler("gates", "THN", given.r)
     projections = given.r, given.k, given.v, given.decay, given.rate, given.v_first, given.blend
     mask = given.mask
     if mask is not None:  # Every operand needs the head axis, or XLA would gather them all.
@@ -210,9 +210,9 @@ def _gates_backward(given: GateOperands, _: Array, d: Gated) -> GateOperands:
     return gradients if blends else gradients._replace(v_first=None, blend=None)
 
 
-def _output_operands(given: OutputOperands) -> tuple[_Handler, list[Any], list[Array]]:
+def _output_operands(given: OutputOperands) -> tuple[Handler, list[Any], list[Array]]:
     activations = [("THN", given.y), ("THN", given.v), ("THN", given.gate), ("TH", given.score)]
-    return _Handler("output", "THN", given.y), activations, [given.scale, given.bias]
+    return Handler("output", "THN", given.y), activations, [given.scale, given.bias]
 
 
 def _output(given: OutputOperands) -> Array:
