@@ -9,6 +9,7 @@ from jax_rwkv._binding._custom_call import custom_call as custom_call
 from jax_rwkv._binding._deferred import Deferred as Deferred
 from jax_rwkv._binding._internals import varying_axes as varying_axes, zeros_of as zeros_of
 from jax_rwkv._binding._kernel import Kernel as Kernel, LinearKernel as LinearKernel
+from jax_rwkv._binding._options import compiler_options as compiler_options
 from jax_rwkv._binding._placement import (
     Placement as Placement,
     common_placement as common_placement,

@@ -146,7 +146,7 @@ class Pool:
         return self._placement.for_caller(state)
 
     def read(self, shape: Shape, slots: list[int], texts: list[np.ndarray]) -> None:
-        self._memory = self._programs.read(*self._piece(shape, slots, texts))
+        self._memory = self._programs.read(shape[1])(*self._piece(shape, slots, texts))
 
     def _piece(self, shape: Shape, slots: list[int], texts: list[np.ndarray]) -> tuple[Any, ...]:
         sources = [self._sources.pop(slot, NO_SLOT) for slot in slots if shape[1] > 1]
@@ -176,7 +176,7 @@ class Pool:
         """Has the model read the latest tokens. Any use of the pool does so first."""
         if (unread := self._unread) is not None:
             self._unread = None
-            self._memory = self._programs.read(*self._model, self._stored, unread, True)
+            self._memory = self._programs.read(1)(*self._model, self._stored, unread, True)
 
     def _drawing(self, where: jax.Array, logits: jax.Array, method: Method) -> tuple[Any, ...]:
         spent = self._drawn.get(len(where)) or self._placement.put(nothing_drawn(len(where)))
@@ -195,7 +195,7 @@ class Pool:
                 compiling.append(threads.submit(program.lower(*arguments).compile))
 
             for shape in (*shapes, *((rows, 1) for rows in batch_sizes)):
-                compile_soon(programs.read, *self._piece(shape, [], []))
+                compile_soon(programs.read(shape[1]), *self._piece(shape, [], []))
             for rows in batch_sizes:
                 where = self._rows(*_padded([], rows))
                 compile_soon(programs.alternatives, logits, where)

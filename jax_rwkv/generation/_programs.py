@@ -8,6 +8,7 @@ A loop on the device would be slower: XLA waits for each turn before it launches
 A step allocates nothing that outlasts it: when an array moves, XLA records its CUDA graph again.
 """
 
+import functools
 import inspect
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_rwkv import Implementation
+from jax_rwkv._binding import compiler_options
 from jax_rwkv.generation import _draw, _model
 from jax_rwkv.generation._draw_rows import draw_rows, rows_of, with_rows
 from jax_rwkv.generation._model import Structure
@@ -99,7 +101,9 @@ def advance(
     mask = jnp.arange(tokens.shape[1]) < lengths[:, None]
     x, state = _features(model, tokens, memory.state, mask, slots)
     if tokens.shape[1] > 1:
-        x = jnp.take_along_axis(x, jnp.maximum(lengths - 1, 0)[:, None, None], axis=1)
+        # Two tokens: for a single one, XLA without Triton would widen the whole head to float32.
+        places = jnp.maximum(lengths[:, None] - jnp.array([[1, 2]], lengths.dtype), 0)
+        x = jnp.take_along_axis(x, places[..., None], axis=1)
     logits = _model.logits_of(model, x)[:, 0]
     if slots is None:
         return Memory(state, jnp.where(lengths[:, None] > 0, logits, memory.logits))
@@ -212,7 +216,8 @@ class Programs:
             )
 
         self.begin = compiled(begin, others)
-        self.read = compiled(read, memory, ("structure", "in_pool"), "memory")
+        self._reader = functools.partial(compiled, read, memory, ("structure", "in_pool"), "memory")
+        self._read_token = self._reader()
         self.draw = compiled(
             draw_into, others, ("method", "implementation"), ("spent", "progress"), keep_unused=True
         )
@@ -221,3 +226,11 @@ class Programs:
         self.restart = compiled(restart, others, donated="progress")
         self.restore = compiled(restore, memory, donated="memory")
         self.snapshot = compiled(snapshot, others)
+
+    def read(self, size: int) -> Any:
+        """The program for pieces of this many tokens."""
+        return self._read_token if size == 1 else self._read_sequence
+
+    @functools.cached_property
+    def _read_sequence(self) -> Any:
+        return self._reader(compiler_options=compiler_options())

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_rwkv._binding import compiler_options
 from jax_rwkv.generation import _model
 from jax_rwkv.generation._model import Structure
 from jax_rwkv.models import Network
@@ -16,7 +17,6 @@ from jax_rwkv.nn import checked_size
 UNSCORED = -1
 
 
-@functools.partial(jax.jit, static_argnames="structure", donate_argnames="state")
 def _score_piece(
     structure: Structure,
     leaves: list[Any],
@@ -37,6 +37,12 @@ def _score_piece(
         return jnp.where(unscored, 0, chosen).sum(), (unscored | is_best).all()
 
     return state, jax.lax.map(one_row, (x, targets))  # Only one row's logits exist at a time.
+
+
+@functools.cache
+def _program() -> Any:
+    options = compiler_options()
+    return jax.jit(_score_piece, static_argnums=0, donate_argnums=2, compiler_options=options)
 
 
 def score(
@@ -83,7 +89,7 @@ def score(
         for at in range(0, len(inputs[batch[-1]]), size):
             piece = _model.padded([inputs[i][at:] for i in batch], rows, size)
             wanted, _ = _model.padded([targets[i][at:] for i in batch], rows, size, UNSCORED)
-            state, result = _score_piece(*flat, state, *piece, wanted)
+            state, result = _program()(*flat, state, *piece, wanted)
             results.append((batch, result))
     totals, is_greedy = np.zeros(len(inputs)), np.ones(len(inputs), bool)
     for batch, (total, greedy) in jax.device_get(results):

@@ -93,7 +93,7 @@ class Session:
             self._progress, drawn = PROGRAMS.draw(self._progress, drawn, logits, None, *how)
             drawn.tokens.copy_to_host_async()
             # The device reads these tokens while the caller has them.
-            self._memory = PROGRAMS.read(*self._model, self._memory, drawn.piece, False)
+            self._memory = PROGRAMS.read(1)(*self._model, self._memory, drawn.piece, False)
             tokens = np.array(drawn.tokens).tolist()
             if NOT_FINITE in tokens:
                 problem = _model.not_finite(f"row {tokens.index(NOT_FINITE)}", self._is_float16)
@@ -119,7 +119,7 @@ class Session:
         self._calls += 1
         for start in range(0, max(map(len, texts)), size):
             piece = piece_of([text[start:] for text in texts], rows, size)
-            self._memory = PROGRAMS.read(*self._model, self._memory, piece, False)
+            self._memory = PROGRAMS.read(size)(*self._model, self._memory, piece, False)
         return method
 
     def _checked(self, prompts: Prompts) -> list[np.ndarray]:

@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_rwkv import data, sharding
+from jax_rwkv._binding import compiler_options
 from jax_rwkv._progress import progress_bar
 from jax_rwkv.models import Network, check_network
 from jax_rwkv.tokenizer import Tokenizer
 from jax_rwkv.training import _loss, _rows
 from jax_rwkv.training._adapters import has_tuned_state
-from jax_rwkv.training._trainer import compiler_options
 
 
 @dataclasses.dataclass(frozen=True)
