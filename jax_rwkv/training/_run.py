@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax.typing import ArrayLike
 
@@ -35,6 +35,13 @@ class Outcome:
     step: int
     problem: str | None = None
     signal: int | None = None
+
+
+class _Queued(NamedTuple):
+    loss: Any
+    norm: Any
+    tokens: int
+    position: Any
 
 
 def run(
@@ -84,28 +91,47 @@ def run(
         received = stack.enter_context(_deferred_signals())
         stop = _processes.highest(feed.fetch() if done < steps else 0)
         problem, since = None, time.perf_counter()
-        while done < steps and not stop:
-            pending, position = trainer.step(feed.batch), feed.position()
-            tokens = feed.batch.tokens[:, 1:].size * trainer.share[1]
-            # While the device works.
-            stop = feed.fetch() if done + 1 < steps else 0
+        stack.enter_context(trainer._halting())
+
+        def begin(step: int) -> tuple[_Queued, int]:
+            """Queues a step, and fetches the next batch while the device works."""
+            loss, tokens = trainer.step(feed.batch), feed.batch.tokens[:, 1:].size
+            begun = _Queued(loss, trainer.gradient_norm, tokens * trainer.share[1], feed.position())
+            return begun, agreed(feed.fetch() if step < steps else 0)
+
+        def agreed(stop: int) -> int:
+            return _processes.highest(stop or next(iter(received), output.closed * SIGPIPE))
+
+        following, first = None, done
+        while following or (done < steps and not stop):
+            current, stop = (following, stop) if following else begin(done + 1)
+            # The device would idle while the host queues a step, so one is queued ahead. But the
+            # first is shown at once, and a checkpoint or a measurement needs its own step's values.
+            is_needed = not ((done + 1) % checkpoint_every and (done + 1) % measure_every)
+            if stop or is_needed or done in (first, steps - 1):
+                following = None
+            else:
+                following, stop = begin(done + 2)
             rates = {"rate": float(rate(done))} if rate and log else {}
-            loss, norm = float(pending), float(trainer.gradient_norm)
+            loss, norm = float(current.loss), float(current.norm)
             if not (math.isfinite(loss) and math.isfinite(norm)):
                 problem = (
                     f"training diverged: the loss is {loss:.4g} and the gradient norm {norm:.4g}. "
                     "Try a lower --learning-rate"
                 )
                 break
-            done, seconds = done + 1, time.perf_counter() - since
-            output.step(done, steps, loss, tokens, seconds)
-            speed = {"gradient_norm": norm, "tokens_per_second": tokens / seconds}
+            done, now = done + 1, time.perf_counter()
+            seconds, since = now - since, now
+            output.step(done, steps, loss, current.tokens, seconds)
+            speed = {"gradient_norm": norm, "tokens_per_second": current.tokens / seconds}
             books.record("train", done, {"loss": loss, **rates, **speed})
-            stop = _processes.highest(stop or next(iter(received), output.closed * SIGPIPE))
+            if following:
+                continue
+            stop = agreed(stop)
             if done == steps or stop:
                 output.end_steps()
             if done % checkpoint_every == 0 or done == steps or stop:
-                books.keep(done, position)
+                books.keep(done, current.position)
             if (done % measure_every == 0 or done == steps) and not stop:
                 books.measure(done)
             since = time.perf_counter()

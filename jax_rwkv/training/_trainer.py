@@ -1,17 +1,20 @@
 """The training step."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
 from jax_rwkv import sharding
+from jax_rwkv._binding import compiler_options
 from jax_rwkv.data import Batch
 from jax_rwkv.models import Network, check_network, implementation_of
 from jax_rwkv.nn import checked_size
@@ -19,24 +22,12 @@ from jax_rwkv.training import _loss, _rows
 from jax_rwkv.training._halves import Halves
 from jax_rwkv.training._optimizer import Recipe, in_float32, in_one_pass, widened
 
-GPU_OPTIONS = {
-    # On products this large cuBLAS is as fast, and tuning Triton's takes long.
-    "xla_gpu_enable_triton_gemm": False,
-    # cuBLAS's own choices are as fast as timed ones, and round alike in every compilation.
-    "xla_gpu_autotune_level": 0,
-    # Merging products of different blocks, as XLA does where their states are zeros, only copies.
-    "xla_gpu_dot_merger_threshold_mb": 0,
-}
 # What a network's own layers change in a call: dropout's counter and a batch norm's means.
 CARRIED = nnx.Any(nnx.RngCount, nnx.BatchStat)
 
 Learned = dict[str, Any]
 # From gradients, moments, parameters, low bits and whether to step, to the middle three and a norm.
 Update = Callable[[Any, Any, Any, Any, jax.Array], tuple[Any, Any, Any, jax.Array]]
-
-
-def compiler_options() -> dict[str, Any] | None:
-    return GPU_OPTIONS if jax.default_backend() == "gpu" else None
 
 
 class Trainer:
@@ -91,11 +82,14 @@ class Trainer:
         }
 
         step: Any = functools.partial(_step, graph, update, max_logit_penalty)
-        results = None
+        results = whole = None
         if mesh is not None:
             whole = NamedSharding(mesh, PartitionSpec())
-            results = jax.tree.map(lambda x: x.sharding, self.learned), whole, whole, whole
+            results = jax.tree.map(lambda x: x.sharding, self.learned), whole, whole, whole, whole
             step = jax.sharding.auto_axes(step, out_sharding=results)
+        # Placed as a step's results are, or the step would be compiled once for each.
+        self._true_beside = jax.jit(_true, out_shardings=whole, keep_unused=True)
+        self._halts = False
         self._step = jax.jit(
             step, donate_argnums=(0, 1), out_shardings=results, compiler_options=compiler_options()
         )
@@ -109,6 +103,7 @@ class Trainer:
     @learned.setter
     def learned(self, learned: Learned) -> None:
         self._learned, self._halves.low_bits = learned, {}
+        self._may_step: Any = None
 
     def step(self, batch: Batch | ArrayLike) -> jax.Array:
         """Learns from a `Batch`, or from tokens [B, T + 1] as `loss` reads them.
@@ -118,7 +113,9 @@ class Trainer:
         """
         loss: jax.Array
         results = self._step(*self._arguments(batch))
-        self._learned, self._halves.low_bits, loss, self.gradient_norm = results
+        self._learned, self._halves.low_bits, loss, self.gradient_norm, stepped = results
+        if self._halts:
+            self._may_step = stepped
         return loss
 
     def compile(self, batch: Batch | ArrayLike) -> jax.stages.Compiled:
@@ -135,13 +132,30 @@ class Trainer:
         nnx.update(self._model, self.learned["parameters"], self.learned.get("carried", {}))
         return self._model
 
+    @contextlib.contextmanager
+    def _halting(self) -> Iterator[None]:
+        """After a step that is not finite, none changes anything. So steps may be queued unseen."""
+        self._halts = True
+        try:
+            yield
+        finally:
+            self._halts, self._may_step = False, None
+
     def _checked(self, batch: Batch | ArrayLike) -> Batch:
         return _rows.complete(batch, self._model.head.out_features)
 
     def _arguments(self, batch: Batch | ArrayLike) -> tuple[Any, ...]:
         rows = self._rows.place(self._checked(batch), self._accumulate)
         self._halves.split(self._learned["parameters"])
-        return self._learned, self._halves.low_bits, rows, self._frozen
+        if self._may_step is None:
+            like = jax.tree.leaves(self._learned["parameters"])[0]
+            is_abstract = isinstance(like, jax.ShapeDtypeStruct)
+            self._may_step = np.True_ if is_abstract else self._true_beside(like)
+        return self._learned, self._halves.low_bits, rows, self._frozen, self._may_step
+
+
+def _true(_: jax.Array) -> jax.Array:
+    return jnp.ones((), bool)
 
 
 def _initial_moments(
@@ -187,7 +201,8 @@ def _step(
     low_bits: Any,
     pieces: Any,
     frozen: Any,
-) -> tuple[Learned, Any, jax.Array, jax.Array]:
+    may_step: jax.Array,
+) -> tuple[Learned, Any, jax.Array, jax.Array, jax.Array]:
     parameters, carried = learned["parameters"], learned.get("carried", {})
     total = pieces.weights.sum()
 
@@ -213,11 +228,11 @@ def _step(
         loss = losses.sum()
 
     # The old values are donated, so this is the last chance to keep NaN out of them.
+    may_step &= jnp.isfinite(loss)
     moments, parameters, low_bits, norm = update(
-        gradients, learned["moments"], parameters, low_bits, jnp.isfinite(loss)
+        gradients, learned["moments"], parameters, low_bits, may_step
     )
-    after = {"parameters": parameters, "moments": moments}
+    after, stepped = {"parameters": parameters, "moments": moments}, may_step & jnp.isfinite(norm)
     if carried:
-        is_finite = jnp.isfinite(loss) & jnp.isfinite(norm)
-        after["carried"] = optax.tree.where(is_finite, carried, learned["carried"])
-    return after, low_bits, loss, norm
+        after["carried"] = optax.tree.where(stepped, carried, learned["carried"])
+    return after, low_bits, loss, norm, stepped

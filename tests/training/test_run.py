@@ -8,6 +8,7 @@ import signal
 import struct
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from tensorboardX.proto.event_pb2 import Event
@@ -169,6 +170,21 @@ def test_a_batch_that_is_missing_or_bad_loses_no_step(last, problem):
     outcome, _ = go(6, itertools.chain(BATCHES[:3], last))
     assert (outcome.step, outcome.problem[: len(problem)]) == (3, problem)
     assert steps_kept() == ["step_2", "step_3"]
+
+
+def test_the_step_queued_behind_a_diverging_one_changes_nothing():
+    def after(steps):
+        model = Bigram()
+        model.table.set_value(jnp.asarray(model.table[...]).at[1].set(np.nan))
+        trainer = Trainer(model, optimizer(0.1))
+        outcome = run(trainer, [[[2, 3]], [[3, 4]], [[1, 2]], [[2, 3]], [[3, 4]]], steps)
+        return trainer, outcome, np.array(trainer.model().head.kernel[...])
+
+    trainer, outcome, kernel = after(5)
+    assert (outcome.step, outcome.problem[:17]) == (2, "training diverged")
+    np.testing.assert_array_equal(kernel, after(2)[2])
+    trainer.step([[2, 3]])
+    assert (trainer.model().head.kernel[...] != kernel).any()
 
 
 def test_a_closed_pipe_stops_the_run():
