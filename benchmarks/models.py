@@ -107,6 +107,8 @@ def _token_scan(op: Callable[..., Any]) -> Callable[..., Any]:
 def _variant(wkv: str, unfused: Sequence[str]) -> Iterator[None]:
     """Swaps parts of the block, and leaves the rest of the model as it is."""
     with contextlib.ExitStack() as stack:
+        if wkv != "kernel" or "gates" in unfused:
+            stack.enter_context(mock.patch.object(rwkv7.fused, "fuses_gates", return_value=False))
         if wkv != "kernel":
             sequence, step = map(_token_scan, (rwkv7.wkv7, rwkv7.wkv7_step))
             if wkv == "rwkv-ops":

@@ -2,6 +2,9 @@
 //
 // Each takes its inputs first: r, w, k, v, then a and b for WKV-7 or u for the others. The state
 // follows. Leading axes are flattened into the batch.
+//
+// jax_rwkv/ops/rwkv7_block calls WKV-7 with its gates. After v come the rate, v_first?, the blend?
+// and the parameters.
 #include "handlers/step_state.h"
 #include "kernels/wkv6/launch.h"
 #include "kernels/wkv7/launch.h"
@@ -9,10 +12,14 @@
 namespace jax_rwkv {
 namespace {
 
+constexpr int kGated = 0;  // The version of WKV-7 with its gates.
+
 template <int kVersion>
-using Kernels = std::conditional_t<kVersion == 7, Wkv7, Wkv6>;
+using Kernels = std::conditional_t<kVersion == 7 || kVersion == kGated, Wkv7, Wkv6>;
 template <int kVersion>
-constexpr size_t kInputs = kVersion == 7 ? 6 : 5;
+constexpr size_t kInputs = kVersion == kGated ? 8
+                           : kVersion == 7    ? 6
+                                              : 5;
 
 // The sizes and types that all of a call's buffers follow.
 template <int kVersion>
@@ -47,12 +54,31 @@ struct Layout {
     if (kVersion == 7) {
       inputs.a = call.operand("a", tensor);
       inputs.b = call.operand("b", tensor);
+    } else if (kVersion == kGated) {
+      call.require(
+          tensor.type == ffi::BF16 && decay.type == ffi::BF16 && head_size == Wkv7::kGatedHeadSize,
+          "the gates need BF16 and a head size of ", Wkv7::kGatedHeadSize);
+      inputs.rate = call.operand("rate", tensor);
+      inputs.v_first = call.operand("v_first", tensor.optional());
+      inputs.blend = call.operand("blend", like(inputs.v_first));
+      inputs.u = call.operand<float>("parameters", parameters());
     } else {
       inputs.u = call.operand<float>("u", bonus);
     }
     inputs.constant_decay = kVersion == 5;
     return inputs;
   }
+
+  // A tensor that is absent if `other` is.
+  Expected like(const void* other) const {
+    return other ? tensor : Expected{tensor.type, 0}.optional();
+  }
+
+  Expected parameters(int64_t copies = 1) const {
+    return {ffi::F32, copies * Wkv7::kGateParameters * bonus.elements};
+  }
+
+  Expected scores() const { return {ffi::F32, tensor.elements / head_size, 4}; }
 
   int64_t state_rows = 1;
   int heads = 1, head_size = 1;
@@ -148,6 +174,47 @@ void backward(Call& call) {
   });
 }
 
+// (inputs, state?, flags?) -> (y, final state, records?, the bonus's v, the score)
+void gated_forward(Call& call) {
+  if (!call.require_counts(kInputs<kGated> + 2, 5)) return;
+  const SequenceOperands<kGated> given(call);
+  const Layout<kGated>& layout = given.layout;
+  const GatedForwardCall work{
+      {given.sequences, given.inputs, given.state, call.result("y", layout.tensor),
+       call.result<float>("final state", layout.state),
+       call.result("records", given.records.optional())},
+      call.result("the bonus's v", layout.tensor),
+      call.result<float>("score", layout.scores())};
+  call.enqueue([&](cudaStream_t stream) { return Wkv7::gated_forward(work, stream); });
+}
+
+// (inputs, state?, flags?, records, dy, the bonus's dv, d score, d v_first?, d final state?)
+// -> (the gradients of the inputs, the parameters' in parts, d state?)
+void gated_backward(Call& call) {
+  if (!call.require_counts(kInputs<kGated> + 8, kInputs<kGated> + 1)) return;
+  const SequenceOperands<kGated> given(call);
+  if (!call.ok()) return;
+  const Layout<kGated>& layout = given.layout;
+  const Expected tensor = layout.tensor, blended = layout.like(given.inputs.v_first);
+  const int partials =
+      call.narrow("partials", call.peek_result(7).element_count() / layout.parameters().elements);
+  const GatedBackwardCall work{
+      given.sequences,
+      given.inputs,
+      call.operand("records", given.records),
+      call.operand("dy", tensor),
+      call.operand("the bonus's dv", tensor),
+      call.operand<float>("d score", layout.scores()),
+      call.operand("the later blocks' d v_first", tensor.optional()),
+      call.operand<float>("d final state", layout.state.optional()),
+      {call.result("dr", tensor), call.result("dw", tensor), call.result("dk", tensor),
+       call.result("dv", tensor), call.result("d rate", tensor), call.result("d v_first", blended),
+       call.result("d blend", blended), call.result<float>("sums", layout.parameters(partials)),
+       partials},
+      call.result<float>("d state", layout.state.optional())};
+  call.enqueue([&](cudaStream_t stream) { return Wkv7::gated_backward(work, stream); });
+}
+
 // The inputs, then what step_state.h describes.
 template <int kVersion, bool kPooled>
 void one_token(Call& call) {
@@ -182,6 +249,8 @@ std::vector<Target> matrix_state_targets() {
           target<one_token<6, true>>("jax_rwkv_wkv6_step_pooled"),
           target<forward<7>>("jax_rwkv_wkv7_forward"),
           target<backward<7>>("jax_rwkv_wkv7_backward"),
+          target<gated_forward>("jax_rwkv_gated_wkv7_forward"),
+          target<gated_backward>("jax_rwkv_gated_wkv7_backward"),
           target<one_token<7, false>>("jax_rwkv_wkv7_step"),
           target<one_token<7, true>>("jax_rwkv_wkv7_step_pooled")};
 }

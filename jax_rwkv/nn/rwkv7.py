@@ -220,10 +220,9 @@ class TimeMix(_ValueResidualLayer[TimeMixState], _layers.TimeMix):
         # as large as any activation, and cheap to compute again.
         at_once = widen(list(hidden)) if r.shape[1] == 1 else None
 
-        @jax.checkpoint
-        def gates() -> fused.Gated:
+        def gate_operands() -> fused.GateOperands:
             wide = at_once or widen([path for path in hidden if path != "g"])
-            operands = fused.GateOperands(
+            return fused.GateOperands(
                 r=heads(r),
                 k=heads(k),
                 v=heads(v),
@@ -234,7 +233,6 @@ class TimeMix(_ValueResidualLayer[TimeMixState], _layers.TimeMix):
                 mask=flags.mask,
                 **per_head(self, "w0", "a0", "v0", "k_k", "k_a", "r_k"),
             )
-            return fused.gates(operands, implementation=implementation)
 
         @jax.checkpoint
         def gated(y: jax.Array, bonus_v: jax.Array, score: jax.Array) -> jax.Array:
@@ -246,7 +244,10 @@ class TimeMix(_ValueResidualLayer[TimeMixState], _layers.TimeMix):
         def output(*operands: jax.Array) -> jax.Array:
             return self.output(jax.lax.collapse(gated(*operands), 2))
 
-        x = gates()
+        if fused.fuses_gates(heads(r), implementation):
+            z = fused.gated_wkv7(gate_operands(), state, flags.reset, implementation=implementation)
+            return output(z.y, z.bonus_v, z.score), z.state, jax.lax.collapse(z.v_first, 2)
+        x = jax.checkpoint(lambda: fused.gates(gate_operands(), implementation=implementation))()
         y, state = self._recur(
             wkv7, wkv7_step, (x.r, x.log_decay, x.k, x.v, x.a, x.b), state, flags
         )

@@ -253,6 +253,10 @@ def test_under_shard_map(op, implementation):
 @ops(one_mix, gates, output)
 @pytest.mark.parametrize("mode", [AxisType.Auto, AxisType.Explicit], ids=str)
 def test_rows_and_heads_are_not_gathered(op, implementation, mode):
+    check_not_gathered(op, implementation, mode, op.make(T=3, H=2))
+
+
+def check_not_gathered(op, implementation, mode, arguments):
     if jax.device_count() < 4:
         pytest.skip("needs four devices")
     mesh = jax.make_mesh((2, 2), ("B", "H"), axis_types=(mode, mode))
@@ -261,7 +265,6 @@ def test_rows_and_heads_are_not_gathered(op, implementation, mode):
         spec = PartitionSpec(*(axis if axis in "BH" else None for axis in axes))
         return jax.device_put(x, NamedSharding(mesh, spec))
 
-    arguments = op.make(T=3, H=2)
     cotangents, expected = harness.expect(op, arguments)
     inputs = (
         {name: place(x, op.inputs[name]) for name, x in arguments.items()},
@@ -270,5 +273,5 @@ def test_rows_and_heads_are_not_gathered(op, implementation, mode):
     function = harness.with_gradients(harness.bind(op, implementation))
     with jax.set_mesh(mesh):
         compiled = harness.compile_for(function, *inputs, targets=op.targets)
-        harness.assert_results(op, "float32", compiled(*inputs), expected)
+        harness.assert_results(op, harness.dtype_of(arguments), compiled(*inputs), expected)
     assert "all-gather" not in compiled.as_text()

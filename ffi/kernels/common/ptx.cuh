@@ -91,7 +91,15 @@ __device__ inline void copy_async(void* shared, const void* global, bool read) {
                : "memory");
 }
 
-// The same for data that is read once. L2 fetches its whole line, and gives that up first.
+// The same, and L2 fetches the whole line.
+__device__ inline void copy_with_line(void* shared, const void* global, bool read) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+               :
+               : "r"(shared_address(shared)), "l"(global), "r"(read ? 16 : 0)
+               : "memory");
+}
+
+// The same for data that is read once, which L2 gives up first.
 __device__ inline void copy_streaming(void* shared, const void* global, bool read) {
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));

@@ -17,7 +17,7 @@
 //   prepare             all warps make a span's slots ready
 //   write               adds a chunk's writes to the warp's keys of a state
 //   advance             takes G back and returns dV^T
-//   advanced            follows that in all warps, and one group of copies before finish_keys
+//   advanced            follows that in all warps, and at least one group of copies before finish_keys
 //   add_exit_terms      adds what G gives in one slice of values
 //   sum_over_values     adds the rest, calling add_exit_terms for the slices now in the crossing
 //   finish_keys         turns the sums into gradients
@@ -32,27 +32,70 @@ namespace jax_rwkv {
 template <class Record>
 constexpr int kPrefetchedBytes = sizeof(Record);
 
+// Such a block has no registers to hold a span's entry states in, and finds each when it is needed.
+template <int N>
+constexpr bool kShortOfRegisters = N == 128;
+
+// What passes from the owners of values to the owners of keys.
 template <class Rule>
-struct BackwardShared {
-  static constexpr int N = Rule::Sweep::kHeadSize;
-  typename Rule::Slot slots[kSpanChunks<N>];
+struct Exchange {
   typename Rule::Crossing g;
   typename Rule::Extra extra;
 };
 
-// A key's row of the state needs no other key. `entries[0]` arrives transposed.
+// The flags of the chunks around the present one. In registers they would be spilled.
+struct FlagRing {
+  static constexpr int kChunks = 64;
+
+  // The first warp reads the half that holds `chunk`.
+  template <int N>
+  __device__ void fill(const HeadSequence<N>& sequence, int chunk) {
+    const int own = (chunk & -32) + lane_index();
+    if (warp_index() == 0) (*this)[own] = sequence.flags(own);
+  }
+
+  __device__ ChunkFlags& operator[](int chunk) { return at[chunk & (kChunks - 1)]; }
+
+  ChunkFlags at[kChunks];
+};
+
+// The least that a block needs. The exchange is free while a span is prepared.
+template <class Rule>
+struct BackwardShared {
+  using Span = typename Rule::Slot[kSpanChunks<Rule::Sweep::kHeadSize>];
+
+  Exchange<Rule> exchange;
+  FlagRing flags;
+  Span span;
+};
+
+// Where it costs no block its place, the next span arrives meanwhile and G crosses in one step.
+template <class Rule>
+struct RoomyBackwardShared {
+  static constexpr int N = Rule::Sweep::kHeadSize;
+  using Crossing = typename Rule::Crossing;
+
+  __device__ Crossing* early() {
+    return Crossing::kFirstHeld > 0 ? reinterpret_cast<Crossing*>(&early_g) : nullptr;
+  }
+
+  Exchange<Rule> exchange;
+  FlagRing flags;
+  typename BackwardShared<Rule>::Span spans[2];
+  std::conditional_t<(Crossing::kFirstHeld > 0), Crossing, char> early_g;
+  std::conditional_t<kShortOfRegisters<N>, SavedState<N>, char> entry;
+};
+
+// A key's row of the state needs no other key.
 template <class Rule, int N>
 __device__ inline void rebuild_entry_states(KeyRows<N> (&entries)[kSpanChunks<N>],
-                                            BackwardShared<Rule>& shared) {
+                                            typename Rule::Slot* slots) {
   Accumulator state[kSlices<N>];
 #pragma unroll
-  for (int slice = 0; slice < kSlices<N>; ++slice) {
-    entries[0].at[slice] = transpose(entries[0].at[slice]);
-    state[slice] = unpack(entries[0].at[slice]);
-  }
+  for (int slice = 0; slice < kSlices<N>; ++slice) state[slice] = unpack(entries[0].at[slice]);
 #pragma unroll
   for (int c = 0; c + 1 < kSpanChunks<N>; ++c) {
-    typename Rule::Slot& slot = shared.slots[c];
+    typename Rule::Slot& slot = slots[c];
     const PerRow decay = slot.prepared.decay.by_row(warp_index());
     Fragment writers = column_mask(~0u);
     if (const ChunkFlags flags = slot.prepared.flags; flags.resets()) {
@@ -66,91 +109,158 @@ __device__ inline void rebuild_entry_states(KeyRows<N> (&entries)[kSpanChunks<N>
   }
 }
 
+// Of a chunk: once all warps have taken G through it, and as each ends its two other jobs.
+enum Moment { kAdvanced, kSummed, kFinished };
+
+// Takes G back through a prepared span, whose inputs give way to their gradients. `sync` is the
+// warps' barrier. With `early`, G crosses in one step. `meanwhile` takes a chunk and a Moment.
+template <class Rule, int N, class Entry, class Sync, class Meanwhile>
+__device__ inline void walk_span(Rule& rule, typename Rule::Slot* slots, Exchange<Rule>& shared,
+                                 typename Rule::Crossing* early, ValueRows<N>& g, Entry read_entry,
+                                 Sync sync, Meanwhile meanwhile) {
+  constexpr int kChunks = kSpanChunks<N>, kFirstHeld = Rule::Crossing::kFirstHeld;
+  KeyRows<N> entries[kChunks];
+  if constexpr (!kShortOfRegisters<N>) {
+    entries[0] = read_entry();
+    rebuild_entry_states<Rule>(entries, slots);
+  }
+#pragma unroll 1
+  for (int c = kChunks - 1; c >= 0; --c) {
+    typename Rule::Slot& slot = slots[c];
+    const KeyRows<N>& entry = entries[kChunks - 1];
+    typename Rule::Terms terms{};
+    if constexpr (kShortOfRegisters<N>) {
+      entries[0] = entries[1] = read_entry();
+      if (c == 1) rebuild_entry_states<Rule>(entries, slots);
+    }
+    const auto add_early_terms = [&](typename Rule::Crossing& from) {
+#pragma unroll
+      for (int slice = 0; slice < kFirstHeld; ++slice) {
+        Rule::add_exit_terms(terms, entry.at[slice], from.receive(slice), {slot, slice});
+      }
+    };
+    if constexpr (kFirstHeld > 0) {
+      (early ? *early : shared.g).send(g, 0);
+      if (!early) {
+        sync();
+        add_early_terms(shared.g);
+        sync();
+      }
+    }
+    shared.g.send(g, kFirstHeld);
+    const Fragment dv =
+        pack<typename Rule::Sweep::Activation>(Rule::advance(g, slot, shared.extra));
+    sync();
+
+    meanwhile(c, kAdvanced);
+    if (early) add_early_terms(*early);
+    Rule::sum_over_values(terms, entry, shared.g, slot, shared.extra);
+    // Registers cannot be indexed at run time, so the next state moves up instead.
+#pragma unroll
+    for (int i = kChunks - 1; i > 0; --i) entries[i] = entries[i - 1];
+    meanwhile(c, kSummed);
+    sync();
+
+    store<true>(slot.v, warp_index(), dv);
+    rule.finish_keys(terms, slot);
+    meanwhile(c, kFinished);
+  }
+}
+
 template <class Rule>
 __global__ void __launch_bounds__(2 * Rule::Sweep::kHeadSize, 1)
-    backward_kernel(const BackwardCall call, const int checked_seams) {
+    backward_kernel(const BackwardCall call, const int checked_seams, const bool roomy) {
   if (all_seams_hold<typename Rule::Sweep>(call.sequences, checked_seams)) return;
   constexpr int N = Rule::Sweep::kHeadSize, kChunks = kSpanChunks<N>;
-  constexpr int kFirstHeld = Rule::Crossing::kFirstHeld;
-  auto& shared = *static_cast<BackwardShared<Rule>*>(ptx::dynamic_shared_memory());
+  auto& shared = *static_cast<RoomyBackwardShared<Rule>*>(ptx::dynamic_shared_memory());
   const HeadSequence<N> sequence(call.sequences);
   const Segment<N> segment(sequence, blockIdx.y, gridDim.y);
   const int first_span = segment.first / kChunks, last_span = segment.end / kChunks - 1;
-  const int warp = warp_index();
   const auto* records = of_this_head(static_cast<const typename Rule::Sweep::Record*>(call.records),
                                      sequence.count(kChunks * kChunkTokens));
   Rule rule{call, sequence};
 
-  // The flags of the span that is fetched next.
-  FlagWindow<kForward> flags(sequence, last_span * kChunks);
+  const int spans = roomy ? 2 : 1;
+  const auto slots_of = [&](int span) { return shared.spans[span & roomy]; };
   const auto fetch = [&](int span, int c) {
-    rule.fetch(shared.slots[c], sequence.mover(span * kChunks + c, flags[c]), records[span], c);
+    if (span < first_span) return;
+    const int chunk = span * kChunks + c;
+    rule.fetch(slots_of(span)[c], sequence.mover(chunk, shared.flags[chunk]), records[span], c);
   };
+  const auto drain = [&](int span, int c) {
+    typename Rule::Slot& slot = slots_of(span)[c];
+    rule.drain(slot, sequence.mover(span * kChunks + c, slot.prepared.flags));
+  };
+  shared.flags.fill(sequence, last_span * kChunks);
+  shared.flags.fill(sequence, last_span * kChunks - 32);
+  __syncthreads();
 #pragma unroll 1
-  for (int c = 0; c < kChunks; ++c) fetch(last_span, c);
+  for (int c = 0; c < spans * kChunks; ++c) fetch(last_span - c / kChunks, c % kChunks);
   ValueRows<N> g;
   segment.read_entry(g, of_this_head(call.d_final_state, N * N), call.gradients.r);
+  const auto fetch_entry = [&](int span) {
+    if constexpr (kShortOfRegisters<N>) {
+      if (roomy && span >= first_span) shared.entry.fetch(records[span].entry);
+    }
+  };
+  fetch_entry(last_span);
+  ptx::commit_copies();
+  ptx::wait_for_copies<0>();
 
   for (int span = last_span; span >= first_span; --span) {
-    const FlagWindow<kForward> own_flags = flags;
-    KeyRows<N> entries[kChunks];
-    entries[0] = records[span].entry.read_transposed();
-    flags = {sequence, (span - 1) * kChunks};
-    const auto drain_and_refill = [&](int c) {
-      typename Rule::Slot& slot = shared.slots[c];
-      rule.drain(slot, sequence.mover(span * kChunks + c, slot.prepared.flags));
-      if (span > first_span) fetch(span - 1, c);
-    };
-    ptx::commit_copies();
-    ptx::wait_for_copies<0>();
-    __syncthreads();
-
-    rule.prepare(shared.slots, own_flags);
-    __syncthreads();
-    rebuild_entry_states(entries, shared);
-
-#pragma unroll 1
-    for (int c = kChunks - 1; c >= 0; --c) {
-      typename Rule::Slot& slot = shared.slots[c];
-      const KeyRows<N>& entry = entries[kChunks - 1];
-      typename Rule::Terms terms{};
-      if constexpr (kFirstHeld > 0) {
-        shared.g.send(g, 0);
-        __syncthreads();
-#pragma unroll
-        for (int slice = 0; slice < kFirstHeld; ++slice) {
-          Rule::add_exit_terms(terms, entry.at[slice], shared.g.receive(slice), {slot, slice});
-        }
-        __syncthreads();
+    typename Rule::Slot* slots = slots_of(span);
+    KeyRows<N> held;
+    if (!kShortOfRegisters<N>) held = records[span].entry.read_transposed();
+    const auto read_entry = [&] {
+      if constexpr (kShortOfRegisters<N>) {
+        if (roomy) return shared.entry.load();
+        held = records[span].entry.read_transposed();
       }
-      shared.g.send(g, kFirstHeld);
-      const Fragment dv =
-          pack<typename Rule::Sweep::Activation>(Rule::advance(g, slot, shared.extra));
-      __syncthreads();
+      return held.transposed();
+    };
+    roomy ? ptx::wait_for_copies<kChunks - 1>() : ptx::wait_for_copies<0>();
+    __syncthreads();
+    rule.prepare(slots,
+                 FlagWindow<kForward>(shared.flags[span * kChunks + lane_index() % kChunks]));
+    if (span * kChunks % 32 == 16) shared.flags.fill(sequence, span * kChunks - 32);
+    __syncthreads();
 
-      rule.advanced(slot, span * kChunks + c);
-      if (c + 1 < kChunks) drain_and_refill(c + 1);
+    const auto meanwhile = [&](int c, Moment moment) {
+      if (moment == kAdvanced) {
+        rule.advanced(slots[c], span * kChunks + c);
+        if (c == 0) fetch_entry(span - 1);
+        return ptx::commit_copies();
+      }
+      // Copies hold up a warp's loads, so two warps of one scheduler make theirs at different times.
+      const bool waits = kSlices<N> > 4 && roomy && warp_index() < 4;
+      if (moment != (waits ? kFinished : kSummed)) return;
+      // The chunk after this one gives up its slot.
+      const int later = span + (c + 1) / kChunks, place = (c + 1) % kChunks;
+      if (later == span || (roomy && later <= last_span)) {
+        drain(later, place);
+        fetch(later - spans, place);
+      }
       ptx::commit_copies();
-      // The slots that are refilled last are needed at once, so their data is brought near first.
+      // What is fetched last is needed at once, so it is brought near first.
       constexpr int kLateChunks = kChunks > 2 ? 1 : 2;
       if (c == kLateChunks - 1 && span > first_span) {
 #pragma unroll
         for (int late = 0; late < kLateChunks; ++late) {
-          rule.prefetch(slot, sequence.mover((span - 1) * kChunks + late, {}));
+          if (!roomy) rule.prefetch(slots[c], sequence.mover((span - 1) * kChunks + late, {}));
         }
-        prefetch_bytes(&records[span - 1], kPrefetchedBytes<typename Rule::Sweep::Record>);
+        if (!roomy || !kShortOfRegisters<N>) {
+          prefetch_bytes(&records[span - 1], kPrefetchedBytes<typename Rule::Sweep::Record>);
+        }
       }
-      Rule::sum_over_values(terms, entry, shared.g, slot, shared.extra);
-      // Registers cannot be indexed at run time, so the next state moves up instead.
-#pragma unroll
-      for (int i = kChunks - 1; i > 0; --i) entries[i] = entries[i - 1];
-      __syncthreads();
-
-      store<true>(slot.v, warp, dv);
-      rule.finish_keys(terms, slot);
-    }
+    };
+    walk_span(
+        rule, slots, shared.exchange, roomy ? shared.early() : nullptr, g, read_entry,
+        [] { __syncthreads(); }, meanwhile);
+    if (roomy && span > first_span) continue;
     __syncthreads();
-    drain_and_refill(0);
+    drain(span, 0);
+    fetch(span - 1, 0);
+    ptx::commit_copies();
   }
   rule.finish();
   check_seam<kBackward, typename Rule::Sweep>(call.sequences, g);
@@ -163,14 +273,17 @@ cudaError_t launch_backward(const BackwardCall& call, cudaStream_t stream) {
     using Rule = std::remove_pointer_t<decltype(tag)>;
     constexpr int kThreads = 2 * Rule::Sweep::kHeadSize,
                   kBytes = shared_bytes<BackwardShared<Rule>>();
-    int segments =
-        count_segments<kBackward>(call.sequences, device.resident_blocks(kThreads, kBytes));
+    constexpr int kRoomyBytes = sizeof(RoomyBackwardShared<Rule>);
+    const int resident = device.resident_blocks(kThreads, kBytes);
+    const bool roomy = device.resident_blocks(kThreads, kRoomyBytes) == resident;
+    int segments = count_segments<kBackward>(call.sequences, resident);
     if (call.gradients.sums) segments = std::min(segments, call.gradients.partials);
     const Split split{call.sequences, segments, call.d_final_state, call.gradients.r};
     Inputs inputs = call.inputs;
     inputs.v = call.dy;
     const auto pass = [&](dim3 grid, int checked_seams) {
-      return launch(backward_kernel<Rule>, grid, kThreads, kBytes, stream, call, checked_seams);
+      return launch(backward_kernel<Rule>, grid, kThreads, roomy ? kRoomyBytes : kBytes, stream,
+                    call, checked_seams, roomy);
     };
     return launch_in_segments<kBackward, typename Rule::Sweep>(split, inputs, device, stream, pass);
   });

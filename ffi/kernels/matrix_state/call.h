@@ -38,6 +38,8 @@ struct Inputs {
   const void* gates;  // See delta_rule/launch.h.
   float scale;
   bool normalize;
+  // WKV-7 with RWKV-7's gates, whose r, w, k and v are the projections, and u the parameters.
+  const void *rate, *v_first, *blend;  // The last two are null in the first block.
 };
 
 struct Gradients {

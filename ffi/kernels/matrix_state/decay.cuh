@@ -16,6 +16,20 @@ constexpr float kLowestLogDecay = -128.0f;
 // gradient is large enough to be found as a difference.
 constexpr float kSteepLogDecay = -2.0f;
 
+// A log decay above kSteepLogDecay that a kernel makes for itself. It is in base 2, and scaled so
+// that float16 holds 11 bits of it down to 3e-9. So it goes through a product in one part.
+struct MildLogDecay : Float16 {
+  static constexpr float kScale = 0x1p14f * kLog2E;
+  static constexpr uint32_t kPairOfUnits = 0x04000400u;  // 2^-14.
+};
+
+template <class W>
+constexpr bool kMayBeSteep = !std::is_same_v<W, MildLogDecay>;
+
+// The natural logarithm that 1 stands for in a sum of W.
+template <class W>
+constexpr float kLogUnit = kMayBeSteep<W> ? 1.0f : 0.6931471805599453f;
+
 // Which tokens s count for token t, within aligned groups of `group` tokens.
 enum Run { kUpTo, kBefore, kAfter, kFrom };
 
@@ -40,10 +54,15 @@ __device__ inline Fragment neighbour_mask(int group) {
       [=](int t, int s) { return s <= t && (t ^ s) >= group && (t ^ s) < max(2 * group, 1); });
 }
 
-__device__ inline Accumulator exp(const Accumulator& x, float sign = 1.0f) {
-  return accumulator_of([&](int i) { return ptx::exp2(x.at[i] * (sign * kLog2E)); });
+__device__ inline Accumulator exp(const Accumulator& x, float unit = 1.0f) {
+  return accumulator_of([&](int i) { return ptx::exp2(x.at[i] * (unit * kLog2E)); });
 }
 __device__ inline Accumulator exp_of_negative(const Accumulator& x) { return exp(x, -1.0f); }
+
+// For a matrix whose rows are all the same.
+__device__ inline Accumulator exp_by_column(const Accumulator& x, float unit) {
+  return exp(accumulator_of([&](int i) { return x.at[i & ~2]; }), unit);
+}
 
 // Groups of 1, 2, 4 and 8 tokens.
 constexpr int kLevels = 4;
@@ -115,6 +134,7 @@ class LogDecays {
       const Fragment raw = load_transposed<kRows == kTokenRows ? kRight : kLeft>(tile, slice);
       const uint32_t lowest = pack_pair<W>(kLowestLogDecay, kLowestLogDecay);
       w_.high = fragment_of([&](int i) {
+        if (!kMayBeSteep<W>) return raw.pair[i];
         return kIsBFloat16<W> ? ptx::max_or_nan_bfloat16(raw.pair[i], lowest)
                               : ptx::max_or_nan_float16(raw.pair[i], lowest);
       });
@@ -134,9 +154,12 @@ class LogDecays {
   __device__ Accumulator sum_under(const Fragment& mask) const {
     Accumulator result{};
     using Part = std::conditional_t<kIsFloat32<W>, BFloat16, W>;
+    const Fragment units = kMayBeSteep<W> ? ones<Part>(mask) : fragment_of([&](int i) {
+      return mask.pair[i] & MildLogDecay::kPairOfUnits;
+    });
     const auto add = [&](const Fragment& part) {
-      kRows == kTokenRows ? add_product<Part>(result, ones<Part>(mask), part)
-                          : add_product<Part>(result, part, ones<Part>(mask));
+      kRows == kTokenRows ? add_product<Part>(result, units, part)
+                          : add_product<Part>(result, part, units);
     };
     if constexpr (kIsFloat32<W>) add(w_.low);
     add(w_.high);
@@ -150,8 +173,8 @@ class LogDecays {
 // Each channel's decay over a whole chunk, in shared memory.
 template <int N>
 struct ChunkDecay {
-  // The totals of all slices, from one warp. Every row of a total is the same, so the lanes of row
-  // j keep slice j's.
+  // The totals of a warp's slices. Every row of a total is the same, so the lanes of row j keep
+  // the j-th.
   class Totals {
    public:
     __device__ void keep(int slice, const Accumulator& total) {
@@ -161,10 +184,11 @@ struct ChunkDecay {
       const float lowest = fminf(fminf(own_.at[0], own_.at[1]), fminf(own_.at[4], own_.at[5]));
       return __any_sync(kWholeWarp, lowest < limit);
     }
-    __device__ void publish(ChunkDecay& decay) const {
-      const int slice = lane_index() / 4;
-      const Accumulator x = exp(own_);
-      if (slice < kSlices<N>) {
+    __device__ void publish(ChunkDecay& decay, int first = 0, int count = kSlices<N>,
+                            float unit = 1.0f) const {
+      const int slice = first + lane_index() / 4;
+      const Accumulator x = exp(own_, unit);
+      if (slice < first + count) {
         reinterpret_cast<float2&>(decay.at[slice][column_of(0)]) = {x.at[0], x.at[1]};
         reinterpret_cast<float2&>(decay.at[slice][column_of(4)]) = {x.at[4], x.at[5]};
       }

@@ -11,6 +11,19 @@
 namespace jax_rwkv {
 
 // `Rule` is that of a sweep, whose Record has the state on `entry` and save(c, slot, advanced).
+// Y takes V's place.
+template <class Rule, int N>
+__device__ inline void advance_and_record(ValueRows<N>& state, typename Rule::Slot& slot,
+                                          typename Rule::Record* records, unsigned chunk) {
+  const int span = chunk / kSpanChunks<N>, c = chunk % kSpanChunks<N>;
+  if (records && c == 0) records[span].entry.write(state);
+  const auto advanced =
+      Rule::template advance<kForward>(state, slot, load_transposed<kLeft>(slot.v, warp_index()));
+  __syncwarp();
+  store_transposed<typename Rule::Activation>(slot.v, warp_index(), advanced.output);
+  if (records) records[span].save(c, slot, advanced);
+}
+
 template <class Rule>
 __global__ void __launch_bounds__(2 * Rule::kHeadSize, 1)
     forward_kernel(const ForwardCall call, const Pipeline pipeline, const int checked_seams) {
@@ -23,15 +36,8 @@ __global__ void __launch_bounds__(2 * Rule::kHeadSize, 1)
   ValueRows<N> state;
   segment.read_entry(state, of_this_head(call.state, N * N), call.y);
 
-  // Y takes V's place.
   const auto advance = [&](typename Rule::Slot& slot, unsigned chunk) {
-    const int span = chunk / kSpanChunks<N>, c = chunk % kSpanChunks<N>;
-    if (records && c == 0) records[span].entry.write(state);
-    const auto advanced =
-        Rule::template advance<kForward>(state, slot, load_transposed<kLeft>(slot.v, warp_index()));
-    __syncwarp();
-    store_transposed<typename Rule::Activation>(slot.v, warp_index(), advanced.output);
-    if (records) records[span].save(c, slot, advanced);
+    advance_and_record<Rule>(state, slot, records, chunk);
   };
   sweep<kForward, Rule>(sequence, segment.first, segment.end, pipeline, call.inputs, advance,
                         [&](auto& slot, const auto& mover) { mover.drain(call.y, slot.v); });

@@ -29,13 +29,15 @@ struct ChunkMover {
 
   template <class Element>
   __device__ void fetch_piece(Tile<Element, N>& tile, const void* tensor, int piece) const {
-    ptx::copy_async(&tile.piece(row, piece), row_in<Element>(tensor) + piece, real);
+    // A row of half a line shares it with the next head's, which then need not wait for it.
+    const auto copy = sizeof(Element) * N < 128 ? ptx::copy_with_line : ptx::copy_async;
+    copy(&tile.piece(row, piece), piece_in<Element>(tensor, piece), real);
   }
 
   template <class Element>
   __device__ void prefetch(const Tile<Element, N>&, const void* tensor) const {
     for_pieces<Element>([&](int piece) {
-      if (piece % 8 == 0) ptx::prefetch_to_l2(row_in<Element>(tensor) + piece);
+      if (piece % 8 == 0) ptx::prefetch_to_l2(piece_in<Element>(tensor, piece));
     });
   }
 
@@ -43,8 +45,9 @@ struct ChunkMover {
   template <class Element>
   __device__ void drain(void* tensor, Tile<Element, N>& tile) const {
     for_pieces<Element>([&](int piece) {
-      const uint4 value = tile.piece(row, piece);
-      if (exists) const_cast<uint4*>(row_in<Element>(tensor))[piece] = real ? value : uint4{};
+      uint4 value{};
+      if (real) value = tile.piece(row, piece);
+      if (exists) *piece_in<Element>(tensor, piece) = value;
     });
   }
 
@@ -55,8 +58,10 @@ struct ChunkMover {
   __device__ ChunkMover grouped() const { return {row, group_offset, exists, real}; }
 
   template <class Element>
-  __device__ const uint4* row_in(const void* tensor) const {
-    return reinterpret_cast<const uint4*>(static_cast<const Element*>(tensor) + offset);
+  __device__ uint4* piece_in(const void* tensor, int piece) const {
+    const int64_t bytes =
+        offset * sizeof(Element) + piece * sizeof(uint4);  // Once for all tensors.
+    return reinterpret_cast<uint4*>(static_cast<char*>(const_cast<void*>(tensor)) + bytes);
   }
 
   template <class Element, class Visit>
@@ -128,6 +133,8 @@ class FlagWindow {
   __device__ FlagWindow(const HeadSequence<N>& sequence, int first)
       : own_(sequence.flags(kDirection == kForward ? first + lane_index() : first - lane_index())) {
   }
+
+  __device__ explicit FlagWindow(ChunkFlags own) : own_(own) {}
 
   __device__ ChunkFlags operator[](int steps) const {
     return {__shfl_sync(kWholeWarp, own_.bits, steps)};

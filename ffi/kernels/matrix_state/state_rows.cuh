@@ -39,16 +39,23 @@ struct ValueRows {
 // The warp's rows of S, rounded: [key, value].
 template <int N>
 struct KeyRows {
+  __device__ KeyRows transposed() const {
+    KeyRows rows;
+#pragma unroll
+    for (int slice = 0; slice < kSlices<N>; ++slice) rows.at[slice] = transpose(at[slice]);
+    return rows;
+  }
+
   Fragment at[kSlices<N>];
 };
 
-// A rounded state in global memory.
+// A rounded state, as a record holds it.
 template <int N>
 struct SavedState {
   __device__ void write(const ValueRows<N>& state) {
 #pragma unroll
     for (int slice = 0; slice < kSlices<N>; ++slice) {
-      at[warp_index()][slice][lane_index()] = pack(state.at[slice]);
+      at[warp_index()].write(slice, pack(state.at[slice]));
     }
   }
 
@@ -57,12 +64,31 @@ struct SavedState {
     KeyRows<N> rows;
 #pragma unroll
     for (int slice = 0; slice < kSlices<N>; ++slice) {
-      rows.at[slice] = at[slice][warp_index()][lane_index()];
+      const auto* words = reinterpret_cast<const uint32_t*>(at[slice].pieces[warp_index()]);
+      rows.at[slice] = fragment_of([&](int i) { return words[32 * i + lane_index()]; });
     }
     return rows;
   }
 
-  Fragment at[kSlices<N>][kSlices<N>][32];  // [value slice][key slice][lane].
+  // From a copy in shared memory.
+  __device__ KeyRows<N> load() {
+    KeyRows<N> rows;
+#pragma unroll
+    for (int slice = 0; slice < kSlices<N>; ++slice) {
+      rows.at[slice] = load_transposed<kLeft>(at[slice], warp_index());
+    }
+    return rows;
+  }
+
+  __device__ void fetch(const SavedState& from) {
+#pragma unroll
+    for (int slice = 0; slice < kSlices<N>; ++slice) {
+      ptx::copy_async(at[slice].pieces[0] + threadIdx.x, from.at[slice].pieces[0] + threadIdx.x,
+                      true);
+    }
+  }
+
+  FragmentStore<kSlices<N>> at[kSlices<N>];  // For each slice of values.
 };
 
 // Shared memory through which a state passes from the owners of values to the owners of keys. It

@@ -32,6 +32,10 @@ struct Pipeline {
   int batch_chunks, batches, shared_bytes;
 };
 
+// Whether a rule has gate(inputs, for_batch), in which each thread rewrites what it fetched.
+template <class Rule>
+constexpr bool kHasGates = false;
+
 // A `Rule` is a recurrence at one Activation type and kHeadSize. It has a Slot for a chunk, and
 // fetch(slot, inputs, mover), prepare(slot, inputs, flags) and advance<direction>(state, slot,
 // V^T). With kPreparesBatch all warps call prepare, on the batch's slots and their count.
@@ -80,10 +84,13 @@ __device__ inline void sweep(const HeadSequence<N>& sequence, int first, int end
     const int count = min(batch, steps - step);
     const FlagWindow<kDirection> flags = next_flags;
     pipeline.batches == 2 ? ptx::wait_for_copies<1>() : ptx::wait_for_copies<0>();
+    if constexpr (kHasGates<Rule>) {
+      Rule::gate(inputs, [&](auto visit) { move_batch(step, flags, 0, visit); });
+    }
     __syncthreads();
 
     if constexpr (Rule::kPreparesBatch) {
-      Rule::prepare(slots, count, inputs, flags[warp_index()]);
+      Rule::prepare(slots, count, inputs, flags[warp_index() % kMaxBatchChunks<N>]);
     } else if (warp_index() < count) {
       Rule::prepare(slots[warp_index()], inputs, flags[warp_index()]);
     }

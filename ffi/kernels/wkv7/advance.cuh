@@ -29,31 +29,43 @@ __device__ inline Advanced advance(ValueRows<N>& state, Keyed<HalfTile<N>>& keye
     add_product(removed, rounded, load<kRight>(kBack ? keyed.b : keyed.a, slice));
     add_product(output, rounded, load<kRight>(kBack ? keyed.k : keyed.r, slice));
   }
+  uint32_t early = ~0u, late = ~0u;  // The masks of this lane's columns among the writers.
   if (flags.any()) {
     const uint32_t readers = kBack ? flags.last_document() : flags.first_document();
     removed = keep_columns(removed, readers);
     output = keep_columns(output, readers);
-    // A NaN state shows in its own document's output, and must not reach the next one's.
-    if (flags.resets()) removed = keep_finite(removed);
+    if (flags.resets()) {
+      // A NaN state shows in its own document's output, and must not reach the next one's.
+      removed = keep_finite(removed);
+      const Fragment mask = column_mask(kBack ? flags.first_document() : flags.last_document());
+      early = mask.pair[0], late = mask.pair[2];
+      state = {};
+    }
   }
+
+  // The given values' writes fill the gaps in the chain of products that solves for the others.
+  const Fragment writers{{early, early, late, late}}, written = given & writers;
+  const auto decay_and_write = [&](int half) {
+#pragma unroll
+    for (int i = 0; i < kSlices<N> / 2; ++i) {
+      const int slice = half * kSlices<N> / 2 + i;
+      Accumulator& sum = state.at[slice];
+      sum = sum * prepared.decay.by_column(slice);
+      add_product(sum, written, load_transposed<kRight>(kBack ? keyed.r : keyed.k, slice));
+    }
+  };
   add_product(removed, given, pairing(kBack ? kRB : kAK));
   add_product(output, given, pairing(kRK));
-  const Fragment solved = pack(product(pack(removed), pairing(kAB)));
+  const Fragment inverse = pairing(kAB);
+  decay_and_write(0);
+  const Accumulator unrounded = product(pack(removed), inverse);
+  decay_and_write(1);
+  const Fragment solved = pack(unrounded), carried = solved & writers;
   add_product(output, solved, pairing(kBack ? kAK : kRB));
-
-  Fragment carried = solved;
-  if (flags.resets()) {
-    const Fragment writers = column_mask(kBack ? flags.first_document() : flags.last_document());
-    carried = carried & writers;
-    given = given & writers;
-    state = {};
-  }
 #pragma unroll
   for (int slice = 0; slice < kSlices<N>; ++slice) {
-    Accumulator& sum = state.at[slice];
-    sum = sum * prepared.decay.by_column(slice);
-    add_product(sum, given, load_transposed<kRight>(kBack ? keyed.r : keyed.k, slice));
-    add_product(sum, carried, load_transposed<kRight>(kBack ? keyed.a : keyed.b, slice));
+    add_product(state.at[slice], carried,
+                load_transposed<kRight>(kBack ? keyed.a : keyed.b, slice));
   }
   return {solved, output};
 }

@@ -1,7 +1,5 @@
 // WKV-7 as the rule of the backward pass; see matrix_state/backward.cuh.
-#include "kernels/matrix_state/backward.cuh"
-#include "kernels/wkv7/key_gradients.cuh"
-#include "kernels/wkv7/sweep.cuh"
+#include "kernels/wkv7/backward.cuh"
 
 namespace jax_rwkv::wkv7 {
 namespace {
@@ -20,19 +18,11 @@ __device__ inline void restore_keyed(Keyed<HalfTile<N>>& tiles, const Inputs& in
 }
 
 template <class T, class W, int N>
-struct Backward {
-  using Sweep = wkv7::Sweep<T, W, N>;
-  using Crossing = jax_rwkv::Crossing<N>;
-  using Terms = BoundaryTerms;
-  using Extra = FragmentStore<kSlices<N>>;  // Z^T.
+struct Backward : ChunkGradients<T, W, N> {
+  using Slot = typename ChunkGradients<T, W, N>::Slot;
 
-  struct Slot {
-    Keyed<HalfTile<N>> keyed;
-    HalfTile<N> v, dy;
-    Tile<W, N> w;
-    FragmentStore<kSlices<N>> u;  // U^T.
-    Prepared<N> prepared;         // Its pairings give way to their gradients.
-  };
+  __device__ Backward(const BackwardCall& call, const HeadSequence<N>& sequence)
+      : call(call), sequence(sequence) {}
 
   __device__ void fetch(Slot& slot, const ChunkMover<N>& mover, const Record<N>& record,
                         int c) const {
@@ -53,106 +43,21 @@ struct Backward {
   }
 
   __device__ static void prepare(Slot* slots, const FlagWindow<kForward>& window) {
-    const ChunkFlags flags = window[warp_index()];
-    if (warp_index() >= kSpanChunks<N>) return;
-    Slot& slot = slots[warp_index()];
-    convert_to_bfloat16<T>(slot.v);
-    convert_to_bfloat16<T>(slot.dy);
-    wkv7::prepare<T>(slot.keyed, slot.w, flags, slot.prepared);
-  }
-
-  __device__ static void write(Accumulator (&state)[kSlices<N>], Slot& slot,
-                               const Fragment& writers) {
-    const Fragment b = load_transposed<kLeft>(slot.keyed.b, warp_index()) & writers;
-    const Fragment k = load_transposed<kLeft>(slot.keyed.k, warp_index()) & writers;
-#pragma unroll
-    for (int slice = 0; slice < kSlices<N>; ++slice) {
-      add_product(state[slice], b, load<kRight>(slot.u, slice));
-      add_product(state[slice], k, load_transposed<kRight>(slot.v, slice));
-    }
-  }
-
-  __device__ static Accumulator advance(ValueRows<N>& g, Slot& slot, Extra& z_store) {
-    const Advanced advanced = wkv7::advance<kBackward>(
-        g, slot.keyed, slot.prepared, load_transposed<kLeft>(slot.dy, warp_index()));
-    store(z_store, warp_index(), advanced.solved);
-    return advanced.output;
+    constexpr int kChunks = kSpanChunks<N>, kMembers = kSlices<N> / kChunks;
+    const int c = warp_index() % kChunks, member = warp_index() / kChunks;
+    Slot& slot = slots[c];
+    if (member == 0) convert_to_bfloat16<T>(slot.v);
+    if (member == kMembers - 1) convert_to_bfloat16<T>(slot.dy);
+    using Teams = Team<kMembers>[kChunks];
+    static_assert(sizeof(Teams) <= sizeof(Exchange<Backward>));
+    Teams& teams = *static_cast<Teams*>(ptx::dynamic_shared_memory());
+    wkv7::prepare<T>(slot.keyed, window[c], slot.w, slot.prepared, teams[c]);
   }
 
   __device__ void advanced(Slot& slot, int chunk) const {
     const Prepared<N>& prepared = slot.prepared;
-    if (prepared.steep) restore_keyed(slot.keyed, call.inputs, sequence, chunk, prepared.flags);
-  }
-
-  // U and V in one slice of values: [token, value].
-  struct Written {
-    __device__ Written(Slot& slot, int slice)
-        : u(load_transposed<kRight>(slot.u, slice)), v(load<kRight>(slot.v, slice)) {}
-    Fragment u, v;
-  };
-
-  __device__ static void add_exit_terms(Terms& terms, const Fragment& entry, const Fragment& g,
-                                        const Written& written) {
-    add_product(terms.d.b, g, written.u);
-    add_product(terms.d.k, g, written.v);
-    add_product(terms.through, entry, g);
-  }
-
-  // The warps also share out the pairings' gradients.
-  __device__ static void sum_over_values(Terms& terms, const KeyRows<N>& entry, Crossing& g,
-                                         Slot& slot, Extra& z_store) {
-    constexpr int kOwn = kSlices<N> < kPairings ? kPairings / kSlices<N> : 1;
-    const auto own = [](int i) { return warp_index() % (kPairings / kOwn) + i * kSlices<N>; };
-    Accumulator d_pairings[kOwn]{};
-#pragma unroll
-    for (int slice = 0; slice < kSlices<N>; ++slice) {
-      const Fragment dy = load<kRight>(slot.dy, slice), z = load_transposed<kRight>(z_store, slice);
-      const Written written(slot, slice);
-#pragma unroll
-      for (int i = 0; i < kOwn; ++i) {
-        const bool of_r = own(i) == kRB || own(i) == kRK, of_b = own(i) == kRB || own(i) == kAB;
-        add_product(d_pairings[i], select(of_r, dy, z), select(of_b, written.u, written.v));
-      }
-      add_product(terms.d.r, entry.at[slice], dy);
-      add_product(terms.d.a, entry.at[slice], z);
-      if (slice >= Crossing::kFirstHeld) {
-        add_exit_terms(terms, entry.at[slice], g.receive(slice), written);
-      }
-    }
-    if (warp_index() >= kPairings) return;
-    const ChunkFlags flags = slot.prepared.flags;
-#pragma unroll
-    for (int i = 0; i < kOwn; ++i) {
-      Fragment masked = pack(d_pairings[i]) & causal_mask(own(i));
-      if (flags.resets()) masked = masked & flags.same_document();
-      store(slot.prepared.pairings, own(i), masked);
-    }
-  }
-
-  __device__ static void finish_keys(Terms& terms, Slot& slot) {
-    const int warp = warp_index();
-    Prepared<N>& prepared = slot.prepared;
-    const ChunkFlags flags = prepared.flags;
-    const LogDecays<W, kChannelRows> w(slot.w, warp);
-    const PerRow decay = prepared.decay.by_row(warp);
-    if (flags.any()) cut_at_documents(terms, flags);
-    KeyGradients result;
-    if (prepared.steep) {
-      ptx::wait_for_copies<1>();
-      __syncwarp();
-      result = steep_gradients<T>(terms, load_keyed<true>(slot.keyed, warp), w, prepared.pairings,
-                                  decay);
-    } else {
-      result = mild_gradients(terms, load_keyed<true>(slot.keyed, warp), w, prepared.pairings,
-                              decay, flags);
-    }
-    if (flags.resets()) result.dw = keep_columns(result.dw, ~flags.resets());
-    __syncwarp();
-    store_transposed<T>(slot.keyed.r, warp, result.d.r);
-    store_transposed<T>(slot.keyed.a, warp, result.d.a);
-    store_transposed<T>(slot.keyed.b, warp, result.d.b);
-    store_transposed<T>(slot.keyed.k, warp, result.d.k);
-    store_transposed<W>(slot.w, warp, result.dw);
+    if (prepared.steep[warp_index()])
+      restore_keyed(slot.keyed, call.inputs, sequence, chunk, prepared.flags);
   }
 
   __device__ static void finish() {}

@@ -17,8 +17,13 @@ struct Prepared {
   Pairings pairings;  // Mrb, X = (I - Lab)^-1, Mrk and Lak.
   ChunkDecay<N> decay;
   ChunkFlags flags;
-  bool steep;
+  bool steep[kSlices<N>];
 };
+
+template <class T>
+__device__ inline Fragment as_operand(const Fragment& x) {
+  return kIsBFloat16<T> ? x : pack(unpack<T>(x));
+}
 
 // U^T and Y^T, or Z^T and dV^T: [value, token].
 struct Advanced {

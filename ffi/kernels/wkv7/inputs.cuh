@@ -32,6 +32,7 @@ __device__ inline void fetch_inputs(Slot& slot, const Inputs& inputs, const Chun
 template <class Slot, int N>
 __device__ inline void drain_gradients(const Gradients& gradients, Slot& slot,
                                        const ChunkMover<N>& mover) {
+  if (!mover.exists) return;  // One branch for all, so that the loads overlap.
   for_inputs(slot, gradients, [&](auto& tile, void* tensor) { mover.drain(tensor, tile); });
 }
 

@@ -77,9 +77,10 @@ __device__ inline KeyGradients mild_gradients(const BoundaryTerms& terms, const 
   Accumulator running = Accumulator{} - read_by_a;
   add_run_sums(running, read_by_a + unpack(x.r) * d.r - b * d.b - k * d.k, later);
 
-  const Accumulator for_writers = exp_of_negative(w.template sum<kUpTo>());
-  return {{d.r * exp_of_negative(w.template sum<kAfter>()),
-           d.a * exp_of_negative(w.template sum<kFrom>()), d.b * for_writers, d.k * for_writers},
+  const auto undo = [](const Accumulator& sum) { return exp(sum, -kLogUnit<W>); };
+  const Accumulator for_writers = undo(w.template sum<kUpTo>());
+  return {{d.r * undo(w.template sum<kAfter>()), d.a * undo(w.template sum<kFrom>()),
+           d.b * for_writers, d.k * for_writers},
           dw + running * growth};
 }
 
@@ -123,13 +124,12 @@ __device__ inline KeyGradients steep_gradients(const BoundaryTerms& terms,
 
   dw = dw + r * d.r;
   d.r = d.r * own_decay;
-  const auto rounded = [](const Fragment& x) { return kIsBFloat16<T> ? x : pack(unpack<T>(x)); };
   const Fragment own_b = load<kRight>(d_pairings, kRB) & neighbour_mask(0);
   const Fragment own_k = load<kRight>(d_pairings, kRK) & neighbour_mask(0);
-  add_product(d.r, rounded(raw.b), own_b);
-  add_product(d.r, rounded(raw.k), own_k);
-  add_product(d.b, rounded(raw.r), own_b);
-  add_product(d.k, rounded(raw.r), own_k);
+  add_product(d.r, as_operand<T>(raw.b), own_b);
+  add_product(d.r, as_operand<T>(raw.k), own_k);
+  add_product(d.b, as_operand<T>(raw.r), own_b);
+  add_product(d.k, as_operand<T>(raw.r), own_k);
   return {d, dw};
 }
 

@@ -1,4 +1,5 @@
-// The part of a chunk that does not depend on the state. One warp does it alone.
+// The part of a chunk that does not depend on the state. One warp does it alone, or a team of
+// warps that each take a few slices.
 #pragma once
 
 #include "kernels/matrix_state/inverse.cuh"
@@ -38,27 +39,28 @@ __device__ inline void store_keyed(Keyed<HalfTile<N>>& tiles, int slice, const K
 }
 
 // Rescales the tiles and pairs all tokens at once, dividing the writers by their decay so far.
-template <class T, class W, int N>
-__device__ inline PerPairing<Fragment> pair_mild_chunk(Keyed<HalfTile<N>>& tiles,
-                                                       Tile<W, N>& logs) {
+template <class T, int kCount, class W, int N>
+__device__ inline PerPairing<Fragment> pair_mild_chunk(Keyed<HalfTile<N>>& tiles, Tile<W, N>& logs,
+                                                       int first) {
   PerPairing<Accumulator> sums{};
-  LogDecays<W, kTokenRows> next_w(logs, 0);
-  Keyed<Fragment> next_raw = load_keyed<false>(tiles, 0);
-#pragma unroll 4
-  for (int slice = 0; slice < kSlices<N>; ++slice) {
+  LogDecays<W, kTokenRows> next_w(logs, first);
+  Keyed<Fragment> next_raw = load_keyed<false>(tiles, first);
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    const int slice = first + i;
     const LogDecays<W, kTokenRows> w = next_w;
     const Keyed<Fragment> raw = next_raw;
-    if (slice + 1 < kSlices<N>) {  // The compiler will not move a load above the stores below.
+    if (i + 1 < kCount) {  // The compiler will not move a load above the stores below.
       next_w = {logs, slice + 1};
       next_raw = load_keyed<false>(tiles, slice + 1);
     }
     const Accumulator so_far = w.template sum<kUpTo>();
-    const Fragment r = scaled<T>(raw.r, exp(so_far));
-    const Fragment a = scaled<T>(raw.a, exp(w.template sum<kBefore>()));
-    const Accumulator growth = exp_of_negative(so_far);
+    const Fragment r = scaled<T>(raw.r, exp(so_far, kLogUnit<W>));
+    const Fragment a = scaled<T>(raw.a, exp(w.template sum<kBefore>(), kLogUnit<W>));
+    const Accumulator growth = exp(so_far, -kLogUnit<W>);
     const Accumulator b = unpack<T>(raw.b) * growth, k = unpack<T>(raw.k) * growth;
     add_pairings(sums, {r, a, pack(b), pack(k)});
-    const Accumulator decay = exp(w.total());
+    const Accumulator decay = exp_by_column(w.total(), kLogUnit<W>);
     store_keyed(tiles, slice, {r, a, pack(b * decay), pack(k * decay)});
   }
   return {{pack(sums.at[0]), pack(sums.at[1]), pack(sums.at[2]), pack(sums.at[3])}};
@@ -67,12 +69,12 @@ __device__ inline PerPairing<Fragment> pair_mild_chunk(Keyed<HalfTile<N>>& tiles
 // The same for any decay: pairs neighbouring groups of tokens, so that no factor exceeds 1. Within
 // a level a token reads or writes, so r and b share a matrix, as do a and k. A product of eight
 // tokens of both holds a quarter of each pairing.
-template <class T, class W, int N>
-__device__ inline PerPairing<Fragment> pair_steep_chunk(Keyed<HalfTile<N>>& tiles,
-                                                        Tile<W, N>& logs) {
+template <class T, int kCount, class W, int N>
+__device__ inline PerPairing<Fragment> pair_steep_chunk(Keyed<HalfTile<N>>& tiles, Tile<W, N>& logs,
+                                                        int first) {
   Accumulator own_b{}, own_k{}, within[kLevels - 1][2]{}, across{};
 #pragma unroll 1
-  for (int slice = 0; slice < kSlices<N>; ++slice) {
+  for (int slice = first; slice < first + kCount; ++slice) {
     const LogDecays<W, kTokenRows> w(logs, slice);
     const Keyed<Fragment> raw = load_keyed<false>(tiles, slice);
     add_product<T>(own_b, raw.r, raw.b);
@@ -115,32 +117,57 @@ __device__ inline PerPairing<Fragment> pair_steep_chunk(Keyed<HalfTile<N>>& tile
   return result;
 }
 
-// Turns r, a, b and k into R, A, B and K, in place. `prepared` may share memory with `logs`.
-template <class T, class W, int N>
-__device__ inline void prepare(Keyed<HalfTile<N>>& tiles, Tile<W, N>& logs, ChunkFlags flags,
-                               Prepared<N>& prepared) {
+// Where the kMembers warps that prepare a chunk add up its pairings. Of a block's warps, the first
+// few are each in another team.
+template <int kMembers>
+struct Team {
+  Fragment parts[kMembers][kPairings][32];
+};
+
+template <>
+struct Team<1> {};
+
+// Turns r, a, b and k into R, A, B and K, in place. The last three may share memory.
+template <class T, int kMembers, class W, int N>
+__device__ inline void prepare(Keyed<HalfTile<N>>& tiles, ChunkFlags flags, Tile<W, N>& logs,
+                               Prepared<N>& prepared, Team<kMembers>& team) {
+  constexpr int kCount = kSlices<N> / kMembers, kOwn = kPairings / kMembers;
+  const int member = kMembers > 1 ? warp_index() / kCount : 0, first = member * kCount;
   typename ChunkDecay<N>::Totals totals;
 #pragma unroll
-  for (int slice = 0; slice < kSlices<N>; ++slice) {
-    totals.keep(slice, LogDecays<W, kTokenRows>(logs, slice).total());
+  for (int i = 0; i < kCount; ++i)
+    totals.keep(i, LogDecays<W, kTokenRows>(logs, first + i).total());
+  const bool steep = kMayBeSteep<W> && totals.any_below(kSteepLogDecay * __popc(flags.real()));
+  PerPairing<Fragment> pairings = steep ? pair_steep_chunk<T, kCount>(tiles, logs, first)
+                                        : pair_mild_chunk<T, kCount>(tiles, logs, first);
+  if constexpr (kMembers > 1) {
+    const auto sync = [] { ptx::sync_group(1 + warp_index() % kCount, 32 * kMembers); };
+    sync();
+#pragma unroll
+    for (int i = 0; i < kPairings; ++i) team.parts[member][i][lane_index()] = pairings.at[i];
+    sync();
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) {
+      Accumulator sum{};
+      for (auto& part : team.parts)
+        sum = sum + unpack(Fragment(part[member * kOwn + i][lane_index()]));
+      pairings.at[i] = pack(sum);
+    }
+    sync();
   }
-  const bool steep = totals.any_below(kSteepLogDecay * __popc(flags.real()));
-  PerPairing<Fragment> pairings =
-      steep ? pair_steep_chunk<T>(tiles, logs) : pair_mild_chunk<T>(tiles, logs);
   if (flags.resets()) {
     for (Fragment& pairing : pairings.at) pairing = pairing & flags.same_document();
   }
   __syncwarp();
 #pragma unroll
-  for (int i = 0; i < kPairings; ++i) {
-    const Fragment masked = pairings.at[i] & causal_mask(i);
-    store(prepared.pairings, i, i == kAB ? invert(masked) : masked);
+  for (int i = 0; i < kOwn; ++i) {
+    const int which = member * kOwn + i;
+    const Fragment masked = pairings.at[i] & causal_mask(which);
+    store(prepared.pairings, which, which == kAB ? invert(masked) : masked);
   }
-  totals.publish(prepared.decay);
-  if (lane_index() == 0) {
-    prepared.flags = flags;
-    prepared.steep = steep;
-  }
+  totals.publish(prepared.decay, first, kCount, kLogUnit<W>);
+  if (lane_index() < kCount) prepared.steep[first + lane_index()] = steep;
+  if (lane_index() == 0 && member == 0) prepared.flags = flags;
 }
 
 }  // namespace jax_rwkv::wkv7

@@ -1,6 +1,7 @@
 // WKV-7 as the rule of a sweep; see matrix_state/sweep.cuh.
 #pragma once
 
+#include "kernels/matrix_state/sweep.cuh"
 #include "kernels/wkv7/advance.cuh"
 #include "kernels/wkv7/prepare.cuh"
 
@@ -9,7 +10,7 @@ namespace jax_rwkv::wkv7 {
 template <class T, class W, int N>
 struct Sweep {
   static constexpr int kHeadSize = N;
-  static constexpr bool kSummarises = false, kPreparesBatch = false;
+  static constexpr bool kSummarises = false, kPreparesBatch = true;
   using Activation = T;
   using Record = wkv7::Record<N>;
 
@@ -19,6 +20,7 @@ struct Sweep {
     union {
       Tile<W, N> w;
       Prepared<N> prepared;
+      Team<kSlices<N> / kMaxBatchChunks<N>> team;
     };
   };
 
@@ -26,14 +28,16 @@ struct Sweep {
     fetch_inputs(slot, inputs, mover);
   }
 
-  __device__ static void prepare(Slot& slot, const Inputs&, ChunkFlags flags) {
-    convert_to_bfloat16<T>(slot.v);
-    wkv7::prepare<T>(slot.keyed, slot.w, flags, slot.prepared);
+  template <class AnySlot>
+  __device__ static void prepare(AnySlot* slots, int count, const Inputs&, ChunkFlags flags) {
+    const int c = warp_index() % kMaxBatchChunks<N>;
+    AnySlot& slot = slots[c];
+    if (c < count) wkv7::prepare<T>(slot.keyed, flags, slot.w, slot.prepared, slot.team);
   }
 
-  template <Direction kDirection>
-  __device__ static Advanced advance(ValueRows<N>& state, Slot& slot, const Fragment& given) {
-    return wkv7::advance<kDirection>(state, slot.keyed, slot.prepared, given);
+  template <Direction kDirection, class AnySlot>
+  __device__ static Advanced advance(ValueRows<N>& state, AnySlot& slot, const Fragment& given) {
+    return wkv7::advance<kDirection>(state, slot.keyed, slot.prepared, as_operand<T>(given));
   }
 };
 

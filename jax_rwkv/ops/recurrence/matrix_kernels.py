@@ -3,6 +3,7 @@
 A handler reads an optional operand as absent when its last axis has size 0.
 """
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -32,6 +33,11 @@ def span_and_dtype(r: Array) -> tuple[int, DTypeLike]:
     if r.dtype == jnp.float32:
         return 16, jnp.float32
     return 64 if padded_size(r.shape[-1]) == 64 else 32, jnp.bfloat16
+
+
+def partials(time: int) -> int:
+    """Blocks that split time each sum their own part, so that no atomics are needed."""
+    return max(2, math.isqrt(time // 16))
 
 
 def forward(target: str, operands: Sequence[Any], record_size: int, *, save: bool) -> list[Array]:

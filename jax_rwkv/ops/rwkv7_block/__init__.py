@@ -6,6 +6,10 @@ from jax_rwkv.ops.rwkv7_block.api import (
     output as output,
     products as products,
 )
+from jax_rwkv.ops.rwkv7_block.gated_wkv7 import (
+    fuses_gates as fuses_gates,
+    gated_wkv7 as gated_wkv7,
+)
 from jax_rwkv.ops.rwkv7_block.operands import (
     Gated as Gated,
     GateOperands as GateOperands,

@@ -1,6 +1,5 @@
 """WKV-6 and WKV-5 on the CUDA kernels: the operands that their handlers take."""
 
-import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -42,8 +41,7 @@ def _backward(
     r, w, k, v = operands[:4]
     time, heads, size = r.shape[-3:]
     constant_decay = w.ndim < r.ndim
-    # Blocks that split time each sum their own part, so that no atomics are needed.
-    parts = max(2, math.isqrt(time // 16))
+    parts = matrix_kernels.partials(time)
     results = [
         matrix_kernels.gradient_of(r),
         ("THN", (time, heads, 0), w.dtype) if constant_decay else matrix_kernels.gradient_of(w),

@@ -11,11 +11,16 @@ from jax_rwkv.ops.recurrence import matrix_kernels
 from jax_rwkv.ops.wkv7 import reference, xla
 
 
+def record_size(r: Array) -> int:
+    """See launch.h."""
+    size = matrix_kernels.padded_size(r.shape[-1])
+    span, _ = matrix_kernels.span_and_dtype(r)
+    return (size + span) * size
+
+
 def forward(*operands: Any, save: bool = True) -> list[Array]:
-    size = matrix_kernels.padded_size(operands[0].shape[-1])
-    span, _ = matrix_kernels.span_and_dtype(operands[0])
-    record_size = (size + span) * size  # See launch.h.
-    return matrix_kernels.forward("jax_rwkv_wkv7_forward", operands, record_size, save=save)
+    size = record_size(operands[0])
+    return matrix_kernels.forward("jax_rwkv_wkv7_forward", operands, size, save=save)
 
 
 def backward(

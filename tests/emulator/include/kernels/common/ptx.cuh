@@ -62,6 +62,9 @@ void stmatrix(void* row, const uint32_t (&pairs)[4]) {
 inline void copy_async(void* shared, const void* global, bool read) {
   emulator::start_copy(shared, read ? global : nullptr);
 }
+inline void copy_with_line(void* shared, const void* global, bool read) {
+  copy_async(shared, global, read);
+}
 inline void copy_streaming(void* shared, const void* global, bool read) {
   copy_async(shared, global, read);
 }
