@@ -12,6 +12,9 @@ import jax
 # The first pattern that a kernel's name matches gives its part.
 PARTS = {
     "Fused layer kernels": r"jax_rwkv::rwkv7_",
+    "Optimiser": r"jax_rwkv::adamw",
+    "Loss and embedding kernels": r"jax_rwkv::(cross_entropy|embedding)",
+    "Sampling and copies": r"jax_rwkv::(sampler|copies)",
     "mm8": r"jax_rwkv::mm8",
     "WKV": r"jax_rwkv",
     "Matrix products": r"gemm|gemv|nvjet|cublas|cutlass|xmma|splitK",

@@ -31,6 +31,7 @@ def embed(
     implementation: Implementation | None = None,
 ) -> Array:
     """The rows of `table` [V, C] at `ids`. An id outside it gives NaN."""
+    table = jnp.asarray(table)  # A model's may be NumPy's.
     ids = ids.astype(int)  # Wide enough to compare with V.
     valid = (ids >= 0) & (ids < len(table))
     # Left to itself, indexing would wrap a negative id to a real token.
