@@ -39,13 +39,14 @@ class Chunk(NamedTuple):
 
     queries: Array  # [Q L, N], decayed from the first middle.
     keys: Array  # [K L, N], decayed to the second.
-    decays: Array  # [3, N]: up to the first middle, from the second to the end, and over all.
+    to_middle: Array  # [N, 1], from the start to the first.
+    to_end: Array  # [N, 1], from the second.
+    decay: Array  # [N, 1], over all of it.
     reading: Array | None = None  # [Q L, 1]: whether no reset parts a query from the start.
     writing: Array | None = None  # [K L, 1]: and a key from the end.
 
     def read(self, state: Array, dot: Products) -> Array:
-        to_middle = lax.stop_gradient(self.decays)[..., 0, :, None]
-        found = dot(self.queries, to_middle * state).astype(state.dtype)
+        found = dot(self.queries, lax.stop_gradient(self.to_middle) * state).astype(state.dtype)
         return found if self.reading is None else jnp.where(self.reading, found, 0)
 
     def write(self, state: Array, values: Array, dot: Products) -> Array:
@@ -53,8 +54,7 @@ class Chunk(NamedTuple):
             values = jnp.where(self.writing, values, 0)
         # The barrier keeps XLA from joining this product to another, which takes two copies.
         added = dot(self.keys, lax.optimization_barrier(values), "ki,kj").astype(state.dtype)
-        to_end = lax.stop_gradient(self.decays)[..., 1, :, None]
-        return self.decays[..., 2, :, None] * state + to_end * added
+        return self.decay * state + lax.stop_gradient(self.to_end) * added
 
 
 def prepare(
@@ -74,8 +74,8 @@ def prepare(
     document = jnp.cumsum(reset, reset.ndim - 2, jnp.int32)
     of_queries, of_keys = (jnp.concatenate([document] * len(x), -2) for x in (queries, keys))
     last = document[..., -1:, :]
-    decays = jnp.where((last > 0) & constant(np.arange(3)[:, None] == 2, w), 0, chunk.decays)
-    chunk = chunk._replace(decays=decays, reading=of_queries == 0, writing=of_keys == last)
+    decay = jnp.where(last == 0, chunk.decay, 0)
+    chunk = chunk._replace(decay=decay, reading=of_queries == 0, writing=of_keys == last)
     return chunk, jnp.where(of_queries == of_keys.mT, scores, 0)
 
 
@@ -127,10 +127,10 @@ def _forward(
     late = placed(_dot(late_queries_2, keys_2, "ik,jk"), _LATE, _ALL)
     scores = jnp.where(constant(np.arange(len(keys) * LENGTH) % LENGTH < HALF, w), early, late)
     scores = jnp.where(constant(_reaches(after, len(keys)), w), scores, 0)
-    # One array, which the barrier keeps whole, or each slice would be a kernel of its own.
-    decays = lax.optimization_barrier(jnp.exp(stacked([first, end - second, end])[..., 0, :]))
+    # Without the barrier, each chunk's would take kernels of their own.
+    decays = lax.optimization_barrier([jnp.exp(x).mT for x in (first, end - second, end)])
     saved = _Saved(w, limited, g, first, second, queries_1, early_keys_1, late_queries_2, keys_2)
-    return (Chunk(queries_1, keys_2, decays), scores), saved
+    return (Chunk(queries_1, keys_2, *decays), scores), saved
 
 
 def _backward(after: Sequence[bool], saved: _Saved, cotangents: tuple[Chunk, Array]) -> Any:
@@ -178,13 +178,14 @@ def _backward(after: Sequence[bool], saved: _Saved, cotangents: tuple[Chunk, Arr
         return reduce(jnp.add, (x if own else _shifted(x, -1, 1) for x, own in terms))
 
     earlier, is_late = np.tri(LENGTH, k=-1), np.arange(LENGTH)[:, None] >= HALF
-    pairs = of_queries(queries, d_queries) - of_keys(keys, d_keys)
-    pairs = times_terms(np.where(is_late, 1 - earlier, -earlier), pairs).astype(w.dtype)
+    pairs = cut(of_queries(queries, d_queries) - of_keys(keys, d_keys), HALF)
+    within_halves = np.stack([-earlier[_EARLY, _EARLY], 1 - earlier[_LATE, _LATE]])
+    pairs = lax.collapse(times_terms(within_halves, pairs), -3, -1).astype(w.dtype)
     with_state = stacked([of_queries(queries_1, d_reads), of_keys(keys_2, d_writes)])
     with_state = lax.collapse(with_state.astype(jnp.bfloat16), -3, -1)
     with_state = times_terms(np.hstack([1 - earlier, earlier]), with_state)
     dw = pairs.astype(jnp.float32) + with_state.astype(jnp.float32)
-    dw += d_chunk.decays[..., 2:, :] * jnp.exp(g[..., -1:, :])
+    dw += d_chunk.decay.mT * jnp.exp(g[..., -1:, :])
     # Where w was limited, the decay still changes by as much as the true one would.
     dw *= jnp.exp(w.astype(jnp.float32) - limited.astype(jnp.float32))
 

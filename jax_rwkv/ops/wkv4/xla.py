@@ -63,7 +63,8 @@ def _on_span(
     weight = jnp.where(real, jnp.ones_like(v), 0)
     tokens = _Stretch(jnp.where(real, w, 0), Sums(v, weight, exponent), reset)
     entry = Sums(*jnp.split(state, 3, -2))
-    after = _apply(entry, lax.associative_scan(_join, tokens, axis=k.ndim - 2))
+    stretches = lax.associative_scan(_join, tokens, axis=k.ndim - 2)
+    after = _apply(entry, lax.optimization_barrier(stretches))  # Or each use repeats the scan.
     before = Sums._make(
         jnp.concatenate([first, rest[..., :-1, :]], -2)
         for first, rest in zip(entry, after, strict=True)
