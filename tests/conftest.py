@@ -44,6 +44,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU, and is skipped without one")
     config.addinivalue_line("markers", "sanitize: a few small launches, for compute-sanitizer")
     config.addinivalue_line("markers", "long: takes minutes, so it starts first")
+    config.addinivalue_line("markers", "runs_sanitize_cases: so they need no run of their own")
     for marker in selection.MARKERS:
         config.addinivalue_line("markers", marker)
     # Compiling for the CPU is most of the suite's time, and the older emitters are far quicker.
@@ -52,11 +53,16 @@ def pytest_configure(config):
     choose_kernels()
 
 
+@pytest.hookimpl(trylast=True)  # After -k and -m.
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--exhaustive"):
-        chosen = selection.is_binding if config.getoption("--binding") else selection.is_default
+    def keep(chosen):
         config.hook.pytest_deselected(items=[item for item in items if not chosen(item)])
         items[:] = filter(chosen, items)
+
+    if not config.getoption("--exhaustive"):
+        keep(selection.is_binding if config.getoption("--binding") else selection.is_default)
+        if extension.emulator and any(x.get_closest_marker("runs_sanitize_cases") for x in items):
+            keep(lambda item: not item.get_closest_marker("sanitize"))
     items.sort(key=lambda item: item.get_closest_marker("long") is None)
 
 

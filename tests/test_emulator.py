@@ -63,6 +63,7 @@ def test_a_build_repeats_only_what_a_change_reaches(tmp_path, monkeypatch):
 
 
 @pytest.mark.long
+@pytest.mark.runs_sanitize_cases
 def test_no_access_strays_under_address_sanitizer():
     if jax.default_backend() != "cpu":
         pytest.skip("compute-sanitizer does this on a GPU")
@@ -73,8 +74,8 @@ def test_no_access_strays_under_address_sanitizer():
         "LD_PRELOAD": " ".join(path.strip() for path in runtimes),
         "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=2",
     }
-    files = Path(__file__).parent.glob("*/test_*.py")  # Importing the others would be slow here.
-    marked = sorted(path for path in files if "mark.sanitize" in path.read_text())
+    files = Path(__file__).parent.rglob("test_*.py")  # Importing the others would be slow here.
+    marked = sorted(path for path in files if re.search(r"mark\.sanitize", path.read_text()))
     command = [sys.executable, "-m", "pytest", "-qs", "-m", "sanitize", *marked]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec as P
+from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
+from samples import cube
 
 from jax_rwkv import checkpoint, sharding, training
 from jax_rwkv.models import RWKV, Config
@@ -14,10 +15,6 @@ pytestmark = [
     pytest.mark.usefixtures("quick_compilation"),
     pytest.mark.skipif(jax.default_backend() != "cpu", reason="uses 8 host devices"),
 ]
-
-
-def cube(kind=AxisType.Auto):
-    return Mesh(np.reshape(jax.devices(), (2, 2, 2)), ("data", "fsdp", "model"), (kind,) * 3)
 
 
 def specs(model):

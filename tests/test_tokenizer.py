@@ -1,39 +1,15 @@
 """The World, byte and tokenizer.json tokenizers."""
 
-import functools
 import json
 import sys
 
 import pytest
 from checkpoint.helpers import hub_tokenizer_json
+from samples import world, write_tokenizer_json
 
 from jax_rwkv import tokenizer
 
 TEXT = "héllo 한국어 🙂🧬 𓀀\n\tend "
-
-
-@functools.cache
-def world():
-    pytest.importorskip("pyrwkv_tokenizer")
-    return tokenizer.load("world")
-
-
-def write_tokenizer_json(folder):
-    """A byte-level BPE in GPT-2's alphabet, which asks for texts to be cut at 4 tokens."""
-    visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
-    alphabet = [*map(chr, visible), *(chr(256 + n) for n in range(256 - len(visible)))]
-    vocab = {piece: i for i, piece in enumerate(["<|endoftext|>", *alphabet, "ll", "llo"])}
-    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
-    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
-    content = {
-        "version": "1.0",
-        "truncation": {"max_length": 4, "strategy": "LongestFirst", "stride": 0},
-        "added_tokens": [{"id": 0, "content": "<|endoftext|>", "special": True, **flags}],
-        "pre_tokenizer": byte_level,
-        "decoder": byte_level,
-        "model": {"type": "BPE", "vocab": vocab, "merges": ["l l", "ll o"]},
-    }
-    (folder / "tokenizer.json").write_text(json.dumps(content))
 
 
 @pytest.fixture(params=["world", "bytes", "json"])

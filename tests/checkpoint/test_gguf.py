@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import jinja2
 import numpy as np
 import pytest
-from test_tokenizer import write_tokenizer_json
+from samples import write_tokenizer_json
 
 from checkpoint.helpers import hub_tokenizer_json, tensors_of, with_hub_names, write
 from jax_rwkv import chat, checkpoint, tokenizer

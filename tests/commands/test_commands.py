@@ -7,13 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
-from checkpoint.test_checkpoint import tensors_of
-from flax import nnx
-from test_tokenizer import world, write_tokenizer_json
+from checkpoint.helpers import tensors_of
+from samples import save_constant_model, world, write_tokenizer_json
 
 from jax_rwkv import checkpoint
 from jax_rwkv.cli import main
-from jax_rwkv.models import RWKV, Config
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -27,17 +25,6 @@ def run(capsys, tmp_path, monkeypatch):
         return main([command, *quickest, *map(str, flags)]), *capsys.readouterr()
 
     return run
-
-
-def save_constant_model(path, vocab_size, ranking):
-    """A model that likes the ids of `ranking` best, in that order, whatever it has read."""
-    model = RWKV(Config(version=4, vocab_size=vocab_size, num_layers=1, width=4), rngs=nnx.Rngs(0))
-    model.ln_out.scale[...] *= 0
-    model.ln_out.bias[...] += 1
-    liking = np.zeros((4, vocab_size), np.float32)
-    liking[:, ranking] = np.arange(len(ranking), 0, -1)
-    model.head.kernel[...] = 0 * model.head.kernel[...] + liking
-    checkpoint.save(model, path)
 
 
 def test_generate_gives_the_official_tokens_streamed_and_in_a_batch(run, reference_dir):

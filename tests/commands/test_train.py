@@ -14,7 +14,7 @@ import jax
 import numpy as np
 import pytest
 import safetensors.numpy
-from checkpoint.test_checkpoint import tensors_of
+from checkpoint.helpers import tensors_of
 from flax import nnx
 
 from jax_rwkv import checkpoint, cli

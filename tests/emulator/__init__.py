@@ -29,12 +29,10 @@ FLAGS = [
 ADDRESS_SANITIZER = ["-g1", "-fsanitize=address", "--param=asan-stack=0"]
 
 
-def _flags_for(source):
-    if source in RUNTIME:
-        return ["-O3"]
-    if source.parent.name == "handlers":
+def _flags_for(source, flags):
+    if source.parent.name == "handlers":  # They touch no buffer, so all builds share them.
         return ["-O0", "-isystem", jax.ffi.include_dir(), "-include", "no_stream.h"]
-    return ["-O1"]
+    return [*flags, "-O3" if source in RUNTIME else "-O1"]
 
 
 def _path_for(*recipe):
@@ -60,7 +58,7 @@ def _make(product, *arguments):
 
 
 def _compile(source, flags):
-    arguments = [*FLAGS, *flags, *_flags_for(source), "-x", "c++", "-c", source]
+    arguments = [*FLAGS, *_flags_for(source, flags), "-x", "c++", "-c", source]
     product = _path_for(arguments, jax.__version__).with_suffix(".o")
     rule = product.with_suffix(".d")  # "object: source headers...", as for make.
     inputs = shlex.split(rule.read_text().replace("\\\n", " "))[1:] if rule.exists() else []
@@ -73,7 +71,7 @@ def _compile(source, flags):
 def build(sources, *flags):
     """Links `sources` with the runtime, compiling those whose files changed; gives the result."""
     CACHE.mkdir(parents=True, exist_ok=True)
-    with _path_for(flags).with_suffix(".lock").open("w") as lock:  # Test workers start together.
+    with (CACHE / "lock").open("w") as lock:  # Test workers start together.
         fcntl.flock(lock, fcntl.LOCK_EX)
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             objects = list(pool.map(_compile, [*sources, *RUNTIME], itertools.repeat(flags)))

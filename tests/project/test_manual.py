@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 import oracles
 import pytest
-from commands.test_commands import save_constant_model
 from interface import signature
 from ops.harness import assert_close, widen
+from samples import save_constant_model
 
 import jax_rwkv
 from jax_rwkv import cli
