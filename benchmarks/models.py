@@ -29,7 +29,7 @@ PEAK_FLOPS = 989e12  # An H100's, in bfloat16.
 SMALL = SIZES["1.5B"]
 TINY = Config(version=7, vocab_size=64, num_layers=2, width=64)
 TRAIN_TOKENS, PROMPT_TOKENS = 4096, 32_768
-STEPS_IN_A_ROW = 4  # As in a run, where the host prepares a step during the one before.
+TIMED_STEPS = 8
 FUSED = ("norm_and_mix", "gates", "output")
 
 Result = dict[str, Any]
@@ -57,12 +57,24 @@ def _outside_embedding(attribute: str, model: RWKV) -> int:
     return _total(attribute, model) - _total(attribute, model.emb)
 
 
-def _time(call: Callable[[], Any], tokens: int, in_a_row: int = 1) -> Result:
+def _time(call: Callable[[], Any], tokens: int, clock: Callable[[Any], float]) -> Result:
     start = time.perf_counter()
     jax.block_until_ready(call())
     first = time.perf_counter() - start
-    ms = timing.milliseconds(lambda: [call() for _ in range(in_a_row)], samples=3) / in_a_row
+    ms = clock(call)
     return {"tokens_per_second": 1e3 * tokens / ms, "ms": ms, "compile_seconds": first - ms / 1e3}
+
+
+def _period(step: Callable[[], jax.Array]) -> float:
+    """The mean milliseconds between steps' ends. As in `training.run`, one is queued ahead."""
+    running, ends = step(), []
+    for _ in range(TIMED_STEPS + 1):
+        queued = step()
+        running.block_until_ready()
+        ends.append(time.perf_counter())
+        running = queued
+    running.block_until_ready()
+    return 1e3 * (ends[-1] - ends[0]) / TIMED_STEPS
 
 
 def train(work: Work) -> Result:
@@ -76,7 +88,7 @@ def train(work: Work) -> Result:
         losses.append(trainer.step(tokens))
         return losses[-1]
 
-    result = _time(step, work.batch * work.tokens, STEPS_IN_A_ROW)
+    result = _time(step, work.batch * work.tokens, _period)
     if not losses[-1] < losses[0]:
         raise ArithmeticError(f"the loss on one batch went from {losses[0]} to {losses[-1]}")
     parts = {} if work.remat else profile.breakdown(step)
@@ -90,7 +102,8 @@ def prefill(work: Work) -> Result:
     session, prompts = generation.Session(model, prefill_size=work.tokens), _tokens(work)
     # Only the last token reaches the head.
     limit = PEAK_FLOPS / (2 * _total("size", model.blocks))
-    return _time(lambda: session.generate(prompts, 1), prompts.size) | {"limit": limit}
+    clock = functools.partial(timing.milliseconds, samples=3)
+    return _time(lambda: session.generate(prompts, 1), prompts.size, clock) | {"limit": limit}
 
 
 WORK = {
