@@ -23,7 +23,11 @@ from benchmarks.random_model import SIZES, random_model
 from jax_rwkv import generation, training
 from jax_rwkv.models import RWKV, Config
 from jax_rwkv.nn import rwkv7
-from jax_rwkv.ops.rwkv7_block import cuda as fused_kernels, reference as definitions
+from jax_rwkv.ops.rwkv7_block import (
+    cuda as fused_kernels,
+    factored_output,
+    reference as definitions,
+)
 
 PEAK_FLOPS = 989e12  # An H100's, in bfloat16.
 SMALL = SIZES["1.5B"]
@@ -127,6 +131,8 @@ def _variant(wkv: str, unfused: Sequence[str]) -> Iterator[None]:
             if wkv == "rwkv-ops":
                 sequence = peers.rwkv_ops_as_wkv7(SMALL.head_size)
             stack.enter_context(mock.patch.multiple(rwkv7, wkv7=sequence, wkv7_step=step))
+        if "output" in unfused:
+            stack.enter_context(mock.patch.object(factored_output, "takes", return_value=False))
         for name in unfused:
             definition = functools.partial(_without_required, getattr(definitions, name))
             stack.enter_context(mock.patch.object(fused_kernels, name, definition))

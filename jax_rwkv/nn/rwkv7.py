@@ -216,8 +216,8 @@ class TimeMix(_ValueResidualLayer[TimeMixState], _layers.TimeMix):
         def per_head(module: nnx.Module, *names: str) -> dict[str, jax.Array]:
             return {name: getattr(module, name)[...].reshape(-1, self.head_size) for name in names}
 
-        # One token's products share a launch. A sequence's stand inside the checkpoints: they are
-        # as large as any activation, and cheap to compute again.
+        # One token's products share a launch. A sequence's are as large as any activation and
+        # cheap to compute again, so they stand inside the checkpoints, where there are any.
         at_once = widen(list(hidden)) if r.shape[1] == 1 else None
 
         def gate_operands() -> fused.GateOperands:
