@@ -13,46 +13,22 @@ import numpy as np
 import pytest
 from flax import nnx
 
+from generation.helpers import (
+    GREEDY,
+    RANDOM,
+    Engine,
+    assert_greedy,
+    drain,
+    log_probabilities_of,
+    run,
+    text,
+)
 from jax_rwkv import checkpoint, tokenizer
 from jax_rwkv.generation import Engine as AnyEngine, Sampling, Session
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 BYTES = tokenizer.load("bytes")
-GREEDY = Sampling(temperature=0, stop_tokens=())
-RANDOM = Sampling(top_k=50, presence_penalty=0.5, stop_tokens=())
-Engine = functools.partial(AnyEngine, slots=4, batch_sizes=[1], piece_shapes=[(1, 32), (2, 16)])
-
-
-def drain(engine):
-    events = []
-    while engine.busy:
-        events += engine.step()
-    return events
-
-
-def run(engine, *arguments, **options):
-    request = engine.submit(*arguments, **options)
-    drain(engine)
-    return request
-
-
-def text(length, seed):
-    return np.random.default_rng(seed).integers(1, 256, length).tolist()
-
-
-def log_probabilities_of(model, tokens):
-    """In one pass over the text, which shares no code with generation."""
-    logits = np.asarray(_logits(model, np.pad(tokens, (0, 160 - len(tokens)))[None]), np.float64)
-    return (logits - np.log(np.exp(logits).sum(-1, keepdims=True)))[0, : len(tokens)]
-
-
-_logits = jax.jit(lambda model, tokens: model(tokens)[0])
-
-
-def assert_greedy(model, prompt, tokens):
-    rows = log_probabilities_of(model, [*prompt, *tokens])[len(prompt) - 1 : -1]
-    assert np.all(rows[np.arange(len(tokens)), tokens] >= rows.max(-1) - 1e-4)
 
 
 @pytest.mark.parametrize("name", ["random-v4", "tiny-v5.2", "tiny-v6", "random-v7"])

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from generation.test_engine import GREEDY, RANDOM, Engine, drain, log_probabilities_of, text
+from generation.helpers import GREEDY, RANDOM, Engine, drain, log_probabilities_of, text
 from jax_rwkv.generation import Session, rollout, score
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")

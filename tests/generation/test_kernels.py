@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 from ops.harness import compile_for
 
-from generation.test_engine import GREEDY, drain, run
-from generation.test_sampling import kept_by_sorting
+from generation.helpers import GREEDY, drain, kept_by_sorting, run
 from jax_rwkv import checkpoint
 from jax_rwkv.generation import PRESETS, Engine, Sampling, Session
 from jax_rwkv.generation._draw_rows import draw_rows

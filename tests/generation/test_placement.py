@@ -7,7 +7,7 @@ import pytest
 from flax import nnx
 from jax.sharding import AxisType
 
-from generation.test_engine import GREEDY, assert_greedy, drain, run
+from generation.helpers import GREEDY, assert_greedy, drain, run
 from jax_rwkv import checkpoint, sharding
 from jax_rwkv.generation import Engine, Session, rollout, score
 

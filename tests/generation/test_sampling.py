@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from generation.helpers import kept_by_sorting
 from jax_rwkv.generation import PRESETS, Sampling, _draw, sample
 from jax_rwkv.generation._sampling import Method, prepare
 
@@ -50,15 +51,6 @@ def test_tokens_are_drawn_with_the_right_probabilities(options, weights):
     assert np.all(np.abs(np.bincount(tokens, minlength=5) / draws - expected) <= 4 * deviation)
     # As beside a request that needs more stages.
     np.testing.assert_array_equal(draw_many(*arguments, Method.TOP_K, rules), tokens)
-
-
-def kept_by_sorting(gaps, sampling):
-    ranked = np.sort(gaps.astype(np.float64))
-    in_top_k = ranked <= ranked[min(sampling.top_k or len(gaps), len(gaps)) - 1]
-    weights = np.exp(-ranked if sampling.official_order else -ranked / sampling.temperature)
-    weights *= sampling.official_order | in_top_k
-    before = (np.cumsum(weights) - weights) / weights.sum()
-    return gaps <= ranked[in_top_k & ((before < sampling.top_p) | (sampling.top_p == 1))].max()
 
 
 @pytest.mark.parametrize("spread", [1e-6, 0.5, 4, 1e4])
