@@ -62,7 +62,7 @@ def test_one_key_repeated(op, implementation, dtype, beta):
         arguments["k"][:] = key / np.linalg.norm(key, axis=-1, keepdims=True)
         arguments["beta"][:], arguments["log_decay"][:] = beta, -0.01
 
-    check(op, implementation, op.make(dtype, edit=edit), ["k"])
+    check(op, implementation, op.make(dtype, edit=edit))
 
 
 @both_decays

@@ -173,8 +173,7 @@ def test_one_key_repeated(op, implementation):
     arguments = op.make(
         "bfloat16", wide=True, without=["mask", "reset"], edit=edit, B=1, T=512, H=1
     )
-    keys = ["k"] if "beta" in arguments else ["a", "b"]
-    check(op, implementation, arguments, keys, mesh=make_mesh(implementation, 8, 1))
+    check(op, implementation, arguments, ["a", "b"], mesh=make_mesh(implementation, 8, 1))
 
 
 @implementations("cuda")

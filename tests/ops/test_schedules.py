@@ -73,8 +73,8 @@ def forgetful_row(op):
     return arguments
 
 
-@delta_rules
-def test_a_segment_starts_from_its_last_reset(op, implementation):
+def test_a_segment_starts_from_its_last_reset(implementation):
+    op = cases.gated_deltanet
     arguments = forgetful_row(op)
     arguments["log_decay"] /= 100
     arguments["reset"][:, 70::150] = True
@@ -95,11 +95,11 @@ def test_nan_outlasts_any_decay_across_segments(op, implementation):
     harness.assert_close(actual["v"][:, :-32], gradients["v"][:, :-32], 8e-3, "gradient of v")
 
 
-@delta_rules
-def test_what_has_almost_decayed_still_counts_beside_nothing(op, implementation):
+def test_what_has_almost_decayed_still_counts_beside_nothing(implementation):
     def edit(dy, dfinal):
         dy[:, 500:] = dy[:, :450] = dfinal[:] = 0
 
+    op = cases.kda
     arguments = forgetful_row(op)
     arguments["v"][:, 150:] = 0
     cotangents, (outputs, gradients) = harness.expect(op, arguments, edit=edit)

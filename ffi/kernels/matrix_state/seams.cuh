@@ -26,25 +26,27 @@ __device__ inline int count_remembered(const HeadSequence<N>& sequence, const In
   const int channel = threadIdx.x / 2, first_row = threadIdx.x % 2 * kOwnTokens;
   const int chunks = end - first;
   float own_sum = 0.0f;
-  bool has_reset = false, promising = true;
+  bool promising = true;
   int seen = kRoundChunks;
   for (; seen < chunks; seen += kRoundChunks) {
     const int start = kDirection == kForward ? end - seen : first + seen - kRoundChunks;
-    const FlagWindow<kForward> window(sequence, start);
+    const ChunkFlags flags = sequence.flags(start + lane_index() % kRoundChunks);
+    if (__any_sync(kWholeWarp, flags.resets())) break;
+    if (!promising) continue;
+    const auto of_token = [&](int token) {
+      return Rule::log_decay(inputs, sequence.offset(token), channel);
+    };
+    const float* w = of_token(start * kChunkTokens + first_row);
+    const auto stride = of_token(1) - of_token(0);
+#pragma unroll 4
+    for (int c = 0; c < kRoundChunks; ++c, w += kOwnTokens * stride) {
+      const uint32_t rows = __shfl_sync(kWholeWarp, flags.real(), c) >> first_row;
 #pragma unroll
-    for (int c = 0; c < kRoundChunks; ++c) {
-      const ChunkFlags flags = window[c];
-      has_reset |= flags.resets() != 0;
-      const uint32_t rows = promising ? flags.real() >> first_row : 0;
-#pragma unroll
-      for (int i = 0; i < kOwnTokens; ++i) {
-        const int64_t offset = sequence.offset((start + c) * kChunkTokens + first_row + i);
-        own_sum += rows >> i & 1 ? __ldg(Rule::log_decay(inputs, offset, channel)) : 0.0f;
-      }
+      for (int i = 0; i < kOwnTokens; ++i, w += stride) own_sum += rows >> i & 1 ? __ldg(w) : 0.0f;
     }
     const float sum = own_sum + __shfl_xor_sync(kWholeWarp, own_sum, 1);
-    if (has_reset || !__any_sync(kWholeWarp, sum > kForgottenLogDecay)) break;
-    // At this rate the segment is too short, so only its resets are worth reading.
+    if (!__any_sync(kWholeWarp, sum > kForgottenLogDecay)) break;
+    // If the segment is too short at this rate, only its resets are worth reading.
     promising = !__any_sync(kWholeWarp, sum * chunks > kForgottenLogDecay * seen);
   }
 
@@ -115,6 +117,7 @@ template <class Rule>
 __device__ inline bool all_seams_hold(const Sequences& all, int checked_seams) {
   if (!kGuessesSeams<Rule> || checked_seams == 0) return false;
   bool wrong = false;
+#pragma unroll 1
   for (int turn = 0; turn < checked_seams; ++turn) {
     wrong |= Seam<Rule::kHeadSize>::of_head(all, checked_seams, turn).is_wrong();
   }
