@@ -109,7 +109,7 @@ __device__ inline void rebuild_entry_states(KeyRows<N> (&entries)[kSpanChunks<N>
   }
 }
 
-// Of a chunk: once all warps have taken G through it, and as each ends its two other jobs.
+// Of a chunk: once all warps have taken G through it, once all have their sums, and as each ends.
 enum Moment { kAdvanced, kSummed, kFinished };
 
 // Takes G back through a prepared span, whose inputs give way to their gradients. `sync` is the
@@ -158,8 +158,8 @@ __device__ inline void walk_span(Rule& rule, typename Rule::Slot* slots, Exchang
     // Registers cannot be indexed at run time, so the next state moves up instead.
 #pragma unroll
     for (int i = kChunks - 1; i > 0; --i) entries[i] = entries[i - 1];
-    meanwhile(c, kSummed);
     sync();
+    meanwhile(c, kSummed);
 
     store<true>(slot.v, warp_index(), dv);
     rule.finish_keys(terms, slot);

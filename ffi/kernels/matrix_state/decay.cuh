@@ -123,8 +123,10 @@ __device__ inline Fragment beyond_edge(int group) {
 template <class W, Rows kRows>
 class LogDecays {
  public:
-  template <class Element, int N>
-  __device__ LogDecays(Tile<Element, N>& tile, int slice) {
+  LogDecays() = default;
+
+  template <class Logs>
+  __device__ LogDecays(Logs& tile, int slice) {
     if constexpr (kIsFloat32<W>) {
       w_ = split(accumulator_of([&](int i) {
         return ptx::max_or_nan(tile.at(column_of(i), kFragmentSize * slice + row_of(i)),

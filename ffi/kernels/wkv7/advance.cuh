@@ -16,7 +16,7 @@ namespace jax_rwkv::wkv7 {
 
 // `given` is V^T or dY^T.
 template <Direction kDirection, int N>
-__device__ inline Advanced advance(ValueRows<N>& state, Keyed<HalfTile<N>>& keyed,
+__device__ inline Advanced advance(ValueRows<N>& state, Keyed<Slices<uint16_t, N>>& keyed,
                                    Prepared<N>& prepared, Fragment given) {
   constexpr bool kBack = kDirection == kBackward;
   const auto pairing = [&](Pairing which) { return load<kRight, kBack>(prepared.pairings, which); };

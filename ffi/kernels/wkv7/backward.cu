@@ -6,7 +6,7 @@ namespace {
 
 // Fetches the warp's slice of r, a, b and k again: in a steep chunk, R, A, B and K underflow.
 template <int N>
-__device__ inline void restore_keyed(Keyed<HalfTile<N>>& tiles, const Inputs& inputs,
+__device__ inline void restore_keyed(Keyed<Slices<uint16_t, N>>& tiles, const Inputs& inputs,
                                      const HeadSequence<N>& sequence, int chunk, ChunkFlags flags) {
   const int row = lane_index() / 2, piece = 2 * warp_index() + lane_index() % 2;
   const ChunkMover<N> mover = sequence.mover(chunk, flags, row);

@@ -15,9 +15,9 @@ struct ChunkGradients {
   using Extra = FragmentStore<kSlices<N>>;  // Z^T.
 
   struct Slot {
-    Keyed<HalfTile<N>> keyed;
-    HalfTile<N> v, dy;
-    Tile<W, N> w;
+    Keyed<Slices<uint16_t, N>> keyed;
+    Slices<uint16_t, N> v, dy;
+    Slices<W, N> w;
     FragmentStore<kSlices<N>> u;  // U^T.
     Prepared<N> prepared;         // Its pairings give way to their gradients.
   };

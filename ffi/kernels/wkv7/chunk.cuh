@@ -7,6 +7,15 @@
 
 namespace jax_rwkv::wkv7 {
 
+// A tile whose slices are addressed plainly. Many are picked at run time here, and then Tile's
+// short cut takes registers that head size 128 lacks.
+template <class Element, int N>
+struct Slices : Tile<Element, N> {
+  __device__ uint4& half_row(int slice, int row, int half) {
+    return this->piece(row, 2 * slice + half);
+  }
+};
+
 // The four token-by-token matrices: a reader (r or a) at token t with a writer (b or k) at s <= t.
 enum Pairing { kRB, kAB, kRK, kAK, kPairings };
 using Pairings = FragmentStore<kPairings>;

@@ -111,13 +111,13 @@ int count_segments(const Sequences& all, const Device& device) {
 // The rule of a sweep. The first block's values wait in the tile of a.
 struct Sweep : wkv7::Sweep<BFloat16, MildLogDecay, N> {
   struct Slot {
-    Keyed<HalfTile<N>> keyed;
-    HalfTile<N> v;
+    Keyed<Slices<uint16_t, N>> keyed;
+    Slices<uint16_t, N> v;
     union {
-      Tile<MildLogDecay, N> w;
+      Slices<MildLogDecay, N> w;
       Prepared<N> prepared;
       Team<1> team;
-      HalfTile<N> w_and_blend[2];
+      Slices<uint16_t, N> w_and_blend[2];
     };
   };
 

@@ -25,13 +25,14 @@ __device__ inline Fragment causal_mask(int pairing) {
 }
 
 template <bool kTransposed, int N>
-__device__ inline Keyed<Fragment> load_keyed(Keyed<HalfTile<N>>& tiles, int slice) {
+__device__ inline Keyed<Fragment> load_keyed(Keyed<Slices<uint16_t, N>>& tiles, int slice) {
   return {load<kLeft, kTransposed>(tiles.r, slice), load<kLeft, kTransposed>(tiles.a, slice),
           load<kLeft, kTransposed>(tiles.b, slice), load<kLeft, kTransposed>(tiles.k, slice)};
 }
 
 template <int N>
-__device__ inline void store_keyed(Keyed<HalfTile<N>>& tiles, int slice, const Keyed<Fragment>& x) {
+__device__ inline void store_keyed(Keyed<Slices<uint16_t, N>>& tiles, int slice,
+                                   const Keyed<Fragment>& x) {
   store(tiles.r, slice, x.r);
   store(tiles.a, slice, x.a);
   store(tiles.b, slice, x.b);
@@ -40,20 +41,17 @@ __device__ inline void store_keyed(Keyed<HalfTile<N>>& tiles, int slice, const K
 
 // Rescales the tiles and pairs all tokens at once, dividing the writers by their decay so far.
 template <class T, int kCount, class W, int N>
-__device__ inline PerPairing<Fragment> pair_mild_chunk(Keyed<HalfTile<N>>& tiles, Tile<W, N>& logs,
-                                                       int first) {
+__device__ inline PerPairing<Fragment> pair_mild_chunk(
+    Keyed<Slices<uint16_t, N>>& tiles, const LogDecays<W, kTokenRows> (&logs)[kCount], int first) {
   PerPairing<Accumulator> sums{};
-  LogDecays<W, kTokenRows> next_w(logs, first);
   Keyed<Fragment> next_raw = load_keyed<false>(tiles, first);
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
     const int slice = first + i;
-    const LogDecays<W, kTokenRows> w = next_w;
+    const LogDecays<W, kTokenRows>& w = logs[i];
     const Keyed<Fragment> raw = next_raw;
-    if (i + 1 < kCount) {  // The compiler will not move a load above the stores below.
-      next_w = {logs, slice + 1};
-      next_raw = load_keyed<false>(tiles, slice + 1);
-    }
+    // The compiler will not move a load above the stores below.
+    if (i + 1 < kCount) next_raw = load_keyed<false>(tiles, slice + 1);
     const Accumulator so_far = w.template sum<kUpTo>();
     const Fragment r = scaled<T>(raw.r, exp(so_far, kLogUnit<W>));
     const Fragment a = scaled<T>(raw.a, exp(w.template sum<kBefore>(), kLogUnit<W>));
@@ -70,8 +68,8 @@ __device__ inline PerPairing<Fragment> pair_mild_chunk(Keyed<HalfTile<N>>& tiles
 // a level a token reads or writes, so r and b share a matrix, as do a and k. A product of eight
 // tokens of both holds a quarter of each pairing.
 template <class T, int kCount, class W, int N>
-__device__ inline PerPairing<Fragment> pair_steep_chunk(Keyed<HalfTile<N>>& tiles, Tile<W, N>& logs,
-                                                        int first) {
+__device__ inline PerPairing<Fragment> pair_steep_chunk(Keyed<Slices<uint16_t, N>>& tiles,
+                                                        Slices<W, N>& logs, int first) {
   Accumulator own_b{}, own_k{}, within[kLevels - 1][2]{}, across{};
 #pragma unroll 1
   for (int slice = first; slice < first + kCount; ++slice) {
@@ -129,17 +127,20 @@ struct Team<1> {};
 
 // Turns r, a, b and k into R, A, B and K, in place. The last three may share memory.
 template <class T, int kMembers, class W, int N>
-__device__ inline void prepare(Keyed<HalfTile<N>>& tiles, ChunkFlags flags, Tile<W, N>& logs,
-                               Prepared<N>& prepared, Team<kMembers>& team) {
+__device__ inline void prepare(Keyed<Slices<uint16_t, N>>& tiles, ChunkFlags flags,
+                               Slices<W, N>& logs, Prepared<N>& prepared, Team<kMembers>& team) {
   constexpr int kCount = kSlices<N> / kMembers, kOwn = kPairings / kMembers;
   const int member = kMembers > 1 ? warp_index() / kCount : 0, first = member * kCount;
   typename ChunkDecay<N>::Totals totals;
+  LogDecays<W, kTokenRows> w[kCount];
 #pragma unroll
-  for (int i = 0; i < kCount; ++i)
-    totals.keep(i, LogDecays<W, kTokenRows>(logs, first + i).total());
+  for (int i = 0; i < kCount; ++i) {
+    w[i] = {logs, first + i};
+    totals.keep(i, w[i].total());
+  }
   const bool steep = kMayBeSteep<W> && totals.any_below(kSteepLogDecay * __popc(flags.real()));
-  PerPairing<Fragment> pairings = steep ? pair_steep_chunk<T, kCount>(tiles, logs, first)
-                                        : pair_mild_chunk<T, kCount>(tiles, logs, first);
+  PerPairing<Fragment> pairings =
+      steep ? pair_steep_chunk<T, kCount>(tiles, logs, first) : pair_mild_chunk<T>(tiles, w, first);
   if constexpr (kMembers > 1) {
     const auto sync = [] { ptx::sync_group(1 + warp_index() % kCount, 32 * kMembers); };
     sync();

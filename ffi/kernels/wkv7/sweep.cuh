@@ -15,10 +15,10 @@ struct Sweep {
   using Record = wkv7::Record<N>;
 
   struct Slot {
-    Keyed<HalfTile<N>> keyed;
-    HalfTile<N> v;
+    Keyed<Slices<uint16_t, N>> keyed;
+    Slices<uint16_t, N> v;
     union {
-      Tile<W, N> w;
+      Slices<W, N> w;
       Prepared<N> prepared;
       Team<kSlices<N> / kMaxBatchChunks<N>> team;
     };
