@@ -30,9 +30,11 @@ enable_language(CUDA)
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CUDA_STANDARD 17)
 
-# The build type Check only shows that the sources compile, in a fraction of the time.
 if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
+  # The build type Check only shows that the sources compile, in a fraction of the time.
   add_compile_options($<$<AND:$<CONFIG:Check>,$<COMPILE_LANGUAGE:CUDA>>:--Ofast-compile=max>)
+  # A wheel's own compression misses what a template's instantiations share.
+  add_compile_options($<$<COMPILE_LANGUAGE:CUDA>:--compress-mode=size>)
 endif()
 
 string(REPLACE "," ";" architectures "${JAX_RWKV_CUDA_ARCHITECTURES}")

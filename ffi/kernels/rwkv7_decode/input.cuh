@@ -1,7 +1,7 @@
 // Writing a product's input, and starting a kernel of the chain.
 #pragma once
 
-#include "kernels/common/halves.cuh"
+#include "kernels/common/launch.cuh"
 #include "kernels/mm8/terms.cuh"
 #include "kernels/rwkv7_decode/launch.h"
 

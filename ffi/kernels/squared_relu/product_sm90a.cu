@@ -3,7 +3,7 @@
 // Work: a block per multiprocessor. Two share each tile of 256 x 256, and take tile after tile.
 // Cost: bound by the tensor cores. They do not wait for a tile to be written: it stays in
 //       registers, rounded, and leaves a quarter at a time while the next is summed.
-#include "kernels/common/halves.cuh"
+#include "kernels/common/launch.cuh"
 #include "kernels/common/ring.cuh"
 #include "kernels/common/tiles.cuh"
 #include "kernels/common/vectors.cuh"
