@@ -151,6 +151,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--unfused", nargs="+", choices=FUSED, default=[], help="leave these kernels to XLA")
     add("--size", choices=SIZES, help="a released model's, in place of the usual one")
     add("--batch", type=int, help="in place of the usual one")
+    add("--tokens", type=int, help="in a row, in place of the usual number")
     add("--layers", type=int, help="in place of the usual number")
     add("--tiny", action="store_true", help="a tiny model, to try the command")
     add("--out", type=Path, default=report.MODELS, help="a JSON file, whose other rows are kept")
@@ -165,10 +166,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         work,
         config=dataclasses.replace(work.config, num_layers=args.layers or work.config.num_layers),
         batch=args.batch or work.batch,
+        tokens=args.tokens or work.tokens,
         remat=args.wkv == "token-scan",  # It saves a state for every token.
     )
     with _variant(args.wkv, args.unfused):
-        row = {"batch": work.batch, "layers": work.config.num_layers} | work.measure(work)
+        sizes = {"batch": work.batch, "tokens": work.tokens, "layers": work.config.num_layers}
+        row = sizes | work.measure(work)
     row["card"] = jax.devices()[0].device_kind
     work_name = f"{args.work}-{args.size}" if args.size else args.work
     name = " ".join([work_name, args.wkv, *(f"-{name}" for name in args.unfused)])

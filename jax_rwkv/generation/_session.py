@@ -115,11 +115,11 @@ class Session:
             keys = row_keys(self._seed, jnp.arange(rows))
         else:
             keys = self._progress.keys
-        self._progress = PROGRAMS.begin(keys, rules)
         self._calls += 1
         for start in range(0, max(map(len, texts)), size):
             piece = piece_of([text[start:] for text in texts], rows, size)
             self._memory = PROGRAMS.read(size)(*self._model, self._memory, piece, False)
+        self._progress = PROGRAMS.begin(keys, rules)  # Last, while the device reads.
         return method
 
     def _checked(self, prompts: Prompts) -> list[np.ndarray]:
