@@ -15,7 +15,7 @@ struct DeltaStepCall : StepCall {
 };
 
 struct DeltaRule {
-  // A record is the state, then for each chunk its errors in two parts and what `prepare` found out.
+  // A record is the state, then for each chunk its errors in two parts and what `prepare` found.
   static constexpr int record_elements(int head_size) {
     constexpr int kPreparedElements = 1280;
     const int chunks = span_tokens(DType::kBFloat16, head_size) / kChunkTokens;

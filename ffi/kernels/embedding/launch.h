@@ -1,4 +1,4 @@
-// An embedding's gradient: each entry of the table gets the sum of its tokens' rows, in their order.
+// An embedding's gradient: each entry of the table gets the sum of its tokens' rows, in order.
 #pragma once
 
 #include <cuda_runtime.h>

@@ -17,7 +17,7 @@
 //   prepare             all warps make a span's slots ready
 //   write               adds a chunk's writes to the warp's keys of a state
 //   advance             takes G back and returns dV^T
-//   advanced            follows that in all warps, and at least one group of copies before finish_keys
+//   advanced            follows that in all warps, a group of copies or more before finish_keys
 //   add_exit_terms      adds what G gives in one slice of values
 //   sum_over_values     adds the rest, calling add_exit_terms for the slices now in the crossing
 //   finish_keys         turns the sums into gradients
@@ -231,7 +231,7 @@ __global__ void __launch_bounds__(2 * Rule::Sweep::kHeadSize, 1)
         if (c == 0) fetch_entry(span - 1);
         return ptx::commit_copies();
       }
-      // Copies hold up a warp's loads, so two warps of one scheduler make theirs at different times.
+      // Copies hold up a warp's loads, so two warps of one scheduler take turns with theirs.
       const bool waits = kSlices<N> > 4 && roomy && warp_index() < 4;
       if (moment != (waits ? kFinished : kSummed)) return;
       // The chunk after this one gives up its slot.
