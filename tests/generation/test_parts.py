@@ -3,7 +3,7 @@
 import random
 
 import numpy as np
-from test_tokenizer import world
+from samples import world
 
 from jax_rwkv import tokenizer
 from jax_rwkv.generation._cache import PrefixCache

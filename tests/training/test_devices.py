@@ -15,10 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from checkpoint.test_checkpoint import tensors_of
+from checkpoint.helpers import tensors_of
 from flax import nnx
 from jax.sharding import AxisType
-from test_sharding import cube
+from samples import cube
 
 from jax_rwkv import checkpoint, sharding, training
 from jax_rwkv._commands import train as train_command

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import AxisType
-from test_sharding import cube
+from samples import cube
 
 from jax_rwkv import checkpoint, sharding, tokenizer, training
 

@@ -8,7 +8,7 @@ import optax
 import pytest
 from flax import nnx
 from jax.sharding import AxisType
-from test_sharding import cube
+from samples import cube
 
 from jax_rwkv.training import Batch, Trainer, optimizer
 from training.bigram import VOCAB_SIZE, Bigram, loss_and_gradients
