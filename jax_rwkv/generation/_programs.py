@@ -81,6 +81,10 @@ def begin(keys: jax.Array, rules: Rules) -> Progress:
     return Progress(keys, counts, jnp.ones(len(keys), bool), rules)
 
 
+def begin_again(progress: Progress, rules: Rules) -> Progress:
+    return begin(progress.keys, rules)
+
+
 def _features(
     model: Network, tokens: jax.Array, state: Any, mask: jax.Array, slots: jax.Array | None
 ) -> tuple[jax.Array, Any]:
@@ -216,6 +220,7 @@ class Programs:
             )
 
         self.begin = compiled(begin, others)
+        self.begin_again = compiled(begin_again, others, donated="progress", keep_unused=True)
         self._reader = functools.partial(compiled, read, memory, ("structure", "in_pool"), "memory")
         self._read_token = self._reader()
         self.draw = compiled(

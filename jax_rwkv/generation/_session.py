@@ -11,6 +11,7 @@ from jax_rwkv.generation import _model
 from jax_rwkv.generation._programs import (
     FINISHED,
     NOT_FINITE,
+    Drawn,
     Memory,
     Programs,
     Progress,
@@ -50,6 +51,7 @@ class Session:
         self._start = self._default_start if state is None else state
         self._memory: Memory | None = None
         self._progress: Progress | None = None
+        self._drawn: Drawn | None = None
         self._calls = 0
 
     @property
@@ -84,13 +86,13 @@ class Session:
         self, call: int, max_tokens: int, method: Method, ends: set[int]
     ) -> Iterator[list[int | None]]:
         assert self._memory is not None
-        drawn = nothing_drawn(len(self._memory.logits))
         how = method, self._model[0].implementation
         for _ in range(max_tokens):
             if call != self._calls:
                 raise RuntimeError("Session: this stream was ended by a later call.")
             logits = self._memory.logits
-            self._progress, drawn = PROGRAMS.draw(self._progress, drawn, logits, None, *how)
+            self._progress, drawn = PROGRAMS.draw(self._progress, self._drawn, logits, None, *how)
+            self._drawn = drawn
             drawn.tokens.copy_to_host_async()
             # The device reads these tokens while the caller has them.
             self._memory = PROGRAMS.read(1)(*self._model, self._memory, drawn.piece, False)
@@ -112,14 +114,13 @@ class Session:
             state = _model.checked_state("Session", self._start, self._default_start, rows)
             logits = jnp.zeros((rows, self._vocab_size), jnp.float32)
             self._memory, self._start = Memory(_model.with_batch(state, rows), logits), None
-            keys = row_keys(self._seed, jnp.arange(rows))
-        else:
-            keys = self._progress.keys
+            self._progress = PROGRAMS.begin(row_keys(self._seed, jnp.arange(rows)), rules)
+            self._drawn = nothing_drawn(rows)
         self._calls += 1
         for start in range(0, max(map(len, texts)), size):
             piece = piece_of([text[start:] for text in texts], rows, size)
             self._memory = PROGRAMS.read(size)(*self._model, self._memory, piece, False)
-        self._progress = PROGRAMS.begin(keys, rules)  # Last, while the device reads.
+        self._progress = PROGRAMS.begin_again(self._progress, rules)  # While the device reads.
         return method
 
     def _checked(self, prompts: Prompts) -> list[np.ndarray]:

@@ -93,6 +93,20 @@ def test_the_state_is_updated_in_place(case):
     assert all(array.is_deleted() for array in jax.tree.leaves(before))
 
 
+def test_no_array_moves_between_calls(case):
+    """On a GPU, XLA would record a step's CUDA graph again."""
+    session = Session(case.model)
+
+    def addresses():
+        arrays = jax.tree.leaves((session._memory, session._progress, session._drawn))
+        return [array.unsafe_buffer_pointer() for array in arrays]
+
+    session.generate([[1], [2]], 2, RANDOM)
+    before = addresses()
+    session.generate([[3], []], 1, dataclasses.replace(RANDOM, temperature=2))
+    assert addresses() == before
+
+
 def test_a_stopped_row_waits_and_goes_on_from_its_stop_token(case):
     stop = next(i for i in range(3, 20) if case.greedy[i] not in case.greedy[:i])
     stopping = dataclasses.replace(GREEDY, stop_tokens=[case.greedy[stop]])
