@@ -71,10 +71,11 @@ def test_ctrl_c_ends_the_reply_and_not_the_chat(chat, submitted, monkeypatch):
             signal.raise_signal(signal.SIGINT)
 
     monkeypatch.setattr(common, "show", interrupt_once)
+    handler = signal.getsignal(signal.SIGINT)  # A background job starts with it ignored.
     status, output, _ = chat(f"Go\n{HELLO}\n", "--preset", "functions")
     assert (status, output) == (0, f"\nAssistant: aaa\n\nAssistant: {GREETING}\n")
     assert "Assistant: aaa\n\nUser:" in submitted[1][0]
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
 
 
 def test_a_reply_that_is_cut_or_fails_says_so(chat):

@@ -12,7 +12,7 @@ from flax import nnx
 
 from jax_rwkv import checkpoint, nn
 from jax_rwkv.models import Config
-from jax_rwkv.nn._numerics import squared_relu
+from jax_rwkv.ops.squared_relu import squared_relu
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
