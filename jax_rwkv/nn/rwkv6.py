@@ -59,11 +59,10 @@ class TimeMix(_gated.GatedTimeMix):
     ) -> tuple[jax.Array, jax.Array, None]:
         matmul = self.numerics.matmul
         hidden = jnp.tanh(matmul(weigh_previous(x, previous, self.time_maa_x), self.time_maa_w1))
-        offsets = jnp.einsum(
-            "btsr,src->sbtc",
+        offsets = self.numerics.product(
+            functools.partial(jnp.einsum, "btsr,src->sbtc"),
             hidden.reshape(*x.shape[:2], *self.time_maa_w2.shape[:2]),
-            self.time_maa_w2[...].astype(x.dtype),
-            precision=self.numerics.precision,
+            self.time_maa_w2,
         )
         shares = self.time_maa_w, self.time_maa_k, self.time_maa_v, self.time_maa_r, self.time_maa_g
         xw, xk, xv, xr, xg = (

@@ -1,0 +1,52 @@
+"""The products that every layer is made of. CI repeats this on the newest JAX."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from jax_rwkv.nn import _numerics
+
+EQUATION = "bti,io->bto"
+NUMERICS = _numerics.Numerics(jnp.dtype("bfloat16"), jnp.dtype("float32"))
+
+
+def linear(x, matrix, out_dtype=None):
+    layer = NUMERICS.linear(*matrix.shape, jax.nn.initializers.zeros, nnx.Rngs(0), out_dtype)
+    layer.kernel[...] = matrix
+    return layer(x)
+
+
+@pytest.mark.parametrize("guarded", sorted({_numerics.SUMS_NARROWLY, True}))
+@pytest.mark.parametrize(
+    ("product", "dtype"),
+    [
+        (linear, "bfloat16"),
+        (functools.partial(linear, out_dtype=jnp.float32), "float32"),
+        (NUMERICS.matmul, "bfloat16"),
+        (functools.partial(NUMERICS.product, functools.partial(jnp.einsum, EQUATION)), "bfloat16"),
+    ],
+    ids=["linear", "wide linear", "matmul", "einsum"],
+)
+def test_a_matrix_s_gradient_is_summed_in_float32(monkeypatch, guarded, product, dtype):
+    monkeypatch.setattr(_numerics, "SUMS_NARROWLY", guarded)
+    rng = np.random.default_rng(0)
+    x, matrix, cotangent = (
+        rng.normal(size=shape).astype(jnp.bfloat16).astype(np.float64)
+        for shape in [(2, 300, 24), (24, 40), (2, 300, 40)]
+    )
+
+    @jax.jit
+    def run(x, matrix, cotangent):
+        y, pull_back = jax.vjp(product, x, matrix)
+        return y, *pull_back(cotangent)
+
+    actual = run(x.astype(jnp.bfloat16), matrix.astype(np.float32), cotangent.astype(dtype))
+    assert actual[0].dtype == dtype
+    expected = x @ matrix, cotangent @ matrix.T, np.tensordot(x, cotangent, ((0, 1), (0, 1)))
+    for got, right in zip(actual, expected, strict=True):
+        # One rounding to bfloat16 costs about 1.7e-3, and a sum in bfloat16 2e-2.
+        assert np.linalg.norm(np.asarray(got, np.float64) - right) < 2**-8 * np.linalg.norm(right)
