@@ -93,8 +93,10 @@ def test_the_state_is_updated_in_place(case):
     assert all(array.is_deleted() for array in jax.tree.leaves(before))
 
 
-def test_no_array_moves_between_calls(case):
+def test_no_array_moves_between_calls(case, monkeypatch):
     """On a GPU, XLA would record a step's CUDA graph again."""
+    if jax.default_backend() == "cpu":  # There the copy can be a view, which pins its buffer.
+        monkeypatch.setattr(type(jax.device_put(0)), "copy_to_host_async", lambda _: None)
     session = Session(case.model)
 
     def addresses():
