@@ -3,11 +3,11 @@
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import rwkv7_block_oracles
 from cases import Op
 
+from jax_rwkv._binding import matmul
 from jax_rwkv.ops import rwkv7_block as fused
 
 
@@ -108,9 +108,7 @@ output = _op(
 
 
 def _factored_output(hidden, matrix, implementation, **given):
-    # A CPU on jax 0.11.2 would otherwise sum the matrix's gradient in bfloat16.
-    gate = jnp.matmul(hidden, matrix, preferred_element_type=np.float32).astype(hidden.dtype)
-    operands = fused.OutputOperands(gate=gate.reshape(given["y"].shape), **given)
+    operands = fused.OutputOperands(gate=matmul(hidden, matrix).reshape(given["y"].shape), **given)
     return (fused.output(operands, gate_factors=(hidden, matrix), implementation=implementation),)
 
 

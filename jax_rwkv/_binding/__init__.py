@@ -16,3 +16,4 @@ from jax_rwkv._binding._placement import (
     detach_if_empty as detach_if_empty,
 )
 from jax_rwkv._binding._split import Axes as Axes, split_call as split_call
+from jax_rwkv._binding._sums import matmul as matmul, sums_dtype as sums_dtype

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,12 +13,10 @@ from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 from numpy.typing import ArrayLike
 
-from jax_rwkv._binding.dispatch import default_platform
+from jax_rwkv._binding import matmul, sums_dtype
 from jax_rwkv.ops.rwkv7_block import HEAD_NORM_EPSILON, LAYER_NORM_EPSILON, standardise
 
 FLOAT_DTYPES = ("bfloat16", "float16", "float32")
-# On a CPU these versions sum a bfloat16 matrix's gradient in the dtype of the product.
-SUMS_NARROWLY = (0, 11, 2) <= jax.__version_info__ < (0, 12, 1)
 
 
 def float_dtype(dtype: DTypeLike, argument: str) -> np.dtype[Any]:
@@ -53,12 +51,6 @@ def uniform(limit: float) -> Initializer:
     return initialise
 
 
-def _sums_dtype(dtype: DTypeLike) -> DTypeLike | None:
-    """The `preferred_element_type`, if any, that a product needs to be summed in float32."""
-    at_risk = SUMS_NARROWLY and dtype == jnp.bfloat16 and default_platform() == "cpu"
-    return jnp.float32 if at_risk else None
-
-
 def _dot_general(x: jax.Array, matrix: jax.Array, axes: Any, **options: Any) -> jax.Array:
     """A product whose derivatives are products of bfloat16, even if its result is wider.
 
@@ -69,7 +61,7 @@ def _dot_general(x: jax.Array, matrix: jax.Array, axes: Any, **options: Any) -> 
         return jax.lax.dot_general(x, matrix, axes, **options | changed)
 
     out_dtype = options.get("preferred_element_type")
-    if sums := _sums_dtype(x.dtype):
+    if sums := sums_dtype(x.dtype):
         return wide(x, matrix, preferred_element_type=sums).astype(out_dtype or x.dtype)
     if not out_dtype or x.dtype != jnp.bfloat16:  # A loss's gradient would underflow float16.
         return wide(x, matrix)
@@ -103,18 +95,8 @@ class Numerics:
         return jnp.float32 if self.dtype == jnp.float16 else None
 
     def matmul(self, x: jax.Array, matrix: nnx.Param[jax.Array] | jax.Array) -> jax.Array:
-        return self.product(jnp.matmul, x, matrix)
-
-    def product(
-        self,
-        multiply: Callable[..., jax.Array],
-        x: jax.Array,
-        matrix: nnx.Param[jax.Array] | jax.Array,
-    ) -> jax.Array:
-        weights, sums = matrix[...].astype(self.dtype), _sums_dtype(self.dtype)
-        return multiply(
-            x.astype(self.dtype), weights, precision=self.precision, preferred_element_type=sums
-        ).astype(self.dtype)
+        weights = matrix[...].astype(self.dtype)
+        return matmul(x.astype(self.dtype), weights, precision=self.precision)
 
     def constant(self, value: ArrayLike) -> nnx.Param[jax.Array]:
         return nnx.Param(jnp.asarray(np.asarray(value).astype(self.param_dtype)))

@@ -9,6 +9,7 @@ from flax import nnx
 from jax.nn.initializers import zeros
 
 from jax_rwkv import wkv6, wkv6_step
+from jax_rwkv._binding import sums_dtype
 from jax_rwkv.nn import _gated, _layers
 from jax_rwkv.nn._layers import Blueprint, LogicalAxes
 from jax_rwkv.nn._numerics import channels, uniform
@@ -59,11 +60,13 @@ class TimeMix(_gated.GatedTimeMix):
     ) -> tuple[jax.Array, jax.Array, None]:
         matmul = self.numerics.matmul
         hidden = jnp.tanh(matmul(weigh_previous(x, previous, self.time_maa_x), self.time_maa_w1))
-        offsets = self.numerics.product(
-            functools.partial(jnp.einsum, "btsr,src->sbtc"),
+        offsets = jnp.einsum(
+            "btsr,src->sbtc",
             hidden.reshape(*x.shape[:2], *self.time_maa_w2.shape[:2]),
-            self.time_maa_w2,
-        )
+            self.time_maa_w2[...].astype(x.dtype),
+            precision=self.numerics.precision,
+            preferred_element_type=sums_dtype(x.dtype),
+        ).astype(x.dtype)
         shares = self.time_maa_w, self.time_maa_k, self.time_maa_v, self.time_maa_r, self.time_maa_g
         xw, xk, xv, xr, xg = (
             x + (previous - x) * (channels(share, x.dtype) + offset)

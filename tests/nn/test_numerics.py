@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from flax import nnx
 
+from jax_rwkv._binding import _sums
 from jax_rwkv.nn import _numerics
 
-EQUATION = "bti,io->bto"
 NUMERICS = _numerics.Numerics(jnp.dtype("bfloat16"), jnp.dtype("float32"))
 
 
@@ -20,19 +20,18 @@ def linear(x, matrix, out_dtype=None):
     return layer(x)
 
 
-@pytest.mark.parametrize("guarded", sorted({_numerics.SUMS_NARROWLY, True}))
+@pytest.mark.parametrize("guarded", sorted({_sums.SUMS_NARROWLY, True}))
 @pytest.mark.parametrize(
     ("product", "dtype"),
     [
         (linear, "bfloat16"),
         (functools.partial(linear, out_dtype=jnp.float32), "float32"),
         (NUMERICS.matmul, "bfloat16"),
-        (functools.partial(NUMERICS.product, functools.partial(jnp.einsum, EQUATION)), "bfloat16"),
     ],
-    ids=["linear", "wide linear", "matmul", "einsum"],
+    ids=["linear", "wide linear", "matmul"],
 )
 def test_a_matrix_s_gradient_is_summed_in_float32(monkeypatch, guarded, product, dtype):
-    monkeypatch.setattr(_numerics, "SUMS_NARROWLY", guarded)
+    monkeypatch.setattr(_sums, "SUMS_NARROWLY", guarded)
     rng = np.random.default_rng(0)
     x, matrix, cotangent = (
         rng.normal(size=shape).astype(jnp.bfloat16).astype(np.float64)

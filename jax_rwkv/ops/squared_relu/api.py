@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_rwkv._binding import dispatch, extension
+from jax_rwkv._binding import dispatch, extension, matmul
 from jax_rwkv._binding.dispatch import Implementation
 from jax_rwkv.ops.squared_relu import cuda
 
@@ -43,5 +43,6 @@ def _feed_forward(required: bool, x: Array, key: Array, value: Array) -> Array:
 def _push_forward(required: bool, primals: Any, tangents: Any) -> tuple[Array, Array]:
     (x, key, value), (dx, dkey, dvalue) = primals, tangents
     (squares,) = cuda.squares(x, key, required=required)
-    (change,) = cuda.through_slope(dx @ key + x @ dkey, value, squares, required=required)
-    return squares @ value, change + squares @ dvalue
+    dhidden = dx @ key + matmul(x, dkey)
+    (change,) = cuda.through_slope(dhidden, value, squares, required=required)
+    return squares @ value, change + matmul(squares, dvalue)
