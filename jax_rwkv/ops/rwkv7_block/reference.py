@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_rwkv._binding import matmul
 from jax_rwkv.ops.checks import state_dtype
 from jax_rwkv.ops.recurrence import keep
 from jax_rwkv.ops.rwkv7_block.operands import (
@@ -125,6 +126,6 @@ def products(*operands: Array, activations: Sequence[Activation]) -> list[Array]
     # By default a GPU multiplies float32 as TF32, and a TPU as bfloat16.
     precision = lax.Precision.HIGHEST if operands[0].dtype.itemsize > 2 else None
     return [
-        ACTIVATIONS[activation](jnp.dot(x, matrix, precision=precision))
+        ACTIVATIONS[activation](matmul(x, matrix, precision=precision))
         for x, matrix, activation in zip(operands[::2], operands[1::2], activations, strict=True)
     ]
