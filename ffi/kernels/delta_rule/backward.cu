@@ -97,8 +97,10 @@ struct Backward {
     if (threadIdx.x == 0) slot.low_errors = &record.low_errors[c];
   }
 
-  __device__ void prefetch(Slot& slot, const ChunkMover<N>& mover) const {
+  __device__ void prefetch(Slot& slot, const ChunkMover<N>& mover, const Record<N>& record,
+                           int c) const {
     for_inputs(slot, mover, [](const auto& by, auto& tile, auto from) { by.prefetch(tile, from); });
+    prefetch_whole(record.chunks[c]);
   }
 
   __device__ void drain(Slot& slot, const ChunkMover<N>& mover) const {
@@ -137,7 +139,7 @@ struct Backward {
         prepared.flags = own_flags;
         prepared.precise = precise;
       }
-      if (slot.is_precise()) prefetch_bytes(slot.low_errors, sizeof(LowErrors<N>));
+      if (slot.is_precise()) prefetch_whole(*slot.low_errors);
       if constexpr (!kIsBFloat16<T>) {
         const Fragment converted = pack(unpack<T>(load<kLeft>(slot.dy, warp)));
         __syncwarp();
@@ -324,9 +326,6 @@ struct Backward {
 }  // namespace jax_rwkv::delta_rule
 
 namespace jax_rwkv {
-
-template <int N>
-constexpr int kPrefetchedBytes<delta_rule::Record<N>> = offsetof(delta_rule::Record<N>, low_errors);
 
 cudaError_t DeltaRule::backward(const BackwardCall& call, cudaStream_t stream) {
   return launch_backward<delta_rule::Backward, 64>(call, stream);

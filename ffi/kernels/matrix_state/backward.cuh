@@ -28,10 +28,6 @@
 
 namespace jax_rwkv {
 
-// The part of a record that every span needs.
-template <class Record>
-constexpr int kPrefetchedBytes = sizeof(Record);
-
 // Such a block has no registers to hold a span's entry states in, and finds each when it is needed.
 template <int N>
 constexpr bool kShortOfRegisters = N == 128;
@@ -59,7 +55,7 @@ struct FlagRing {
   ChunkFlags at[kChunks];
 };
 
-// The least that a block needs. The exchange is free while a span is prepared.
+// The least that a block needs. At head size 128, a rule may use the exchange to prepare a span.
 template <class Rule>
 struct BackwardShared {
   using Span = typename Rule::Slot[kSpanChunks<Rule::Sweep::kHeadSize>];
@@ -113,7 +109,8 @@ __device__ inline void rebuild_entry_states(KeyRows<N> (&entries)[kSpanChunks<N>
 enum Moment { kAdvanced, kSummed, kFinished };
 
 // Takes G back through a prepared span, whose inputs give way to their gradients. `sync` is the
-// warps' barrier. With `early`, G crosses in one step. `meanwhile` takes a chunk and a Moment.
+// warps' barrier. With `early`, G crosses in one step. `read_entry` gives the state on entry to the
+// span, and takes the first chunk that this reading serves. `meanwhile` takes a chunk and a Moment.
 template <class Rule, int N, class Entry, class Sync, class Meanwhile>
 __device__ inline void walk_span(Rule& rule, typename Rule::Slot* slots, Exchange<Rule>& shared,
                                  typename Rule::Crossing* early, ValueRows<N>& g, Entry read_entry,
@@ -121,7 +118,7 @@ __device__ inline void walk_span(Rule& rule, typename Rule::Slot* slots, Exchang
   constexpr int kChunks = kSpanChunks<N>, kFirstHeld = Rule::Crossing::kFirstHeld;
   KeyRows<N> entries[kChunks];
   if constexpr (!kShortOfRegisters<N>) {
-    entries[0] = read_entry();
+    entries[0] = read_entry(0);
     rebuild_entry_states<Rule>(entries, slots);
   }
 #pragma unroll 1
@@ -130,7 +127,7 @@ __device__ inline void walk_span(Rule& rule, typename Rule::Slot* slots, Exchang
     const KeyRows<N>& entry = entries[kChunks - 1];
     typename Rule::Terms terms{};
     if constexpr (kShortOfRegisters<N>) {
-      entries[0] = entries[1] = read_entry();
+      entries[0] = entries[1] = read_entry(c);
       if (c == 1) rebuild_entry_states<Rule>(entries, slots);
     }
     const auto add_early_terms = [&](typename Rule::Crossing& from) {
@@ -167,9 +164,9 @@ __device__ inline void walk_span(Rule& rule, typename Rule::Slot* slots, Exchang
   }
 }
 
-template <class Rule>
+template <class Rule, bool kRoomy>
 __global__ void __launch_bounds__(2 * Rule::Sweep::kHeadSize, 1)
-    backward_kernel(const BackwardCall call, const int checked_seams, const bool roomy) {
+    backward_kernel(const BackwardCall call, const int checked_seams) {
   if (all_seams_hold<typename Rule::Sweep>(call.sequences, checked_seams)) return;
   constexpr int N = Rule::Sweep::kHeadSize, kChunks = kSpanChunks<N>;
   auto& shared = *static_cast<RoomyBackwardShared<Rule>*>(ptx::dynamic_shared_memory());
@@ -180,8 +177,8 @@ __global__ void __launch_bounds__(2 * Rule::Sweep::kHeadSize, 1)
                                      sequence.count(kChunks * kChunkTokens));
   Rule rule{call, sequence};
 
-  const int spans = roomy ? 2 : 1;
-  const auto slots_of = [&](int span) { return shared.spans[span & roomy]; };
+  constexpr int kSpans = kRoomy ? 2 : 1;
+  const auto slots_of = [&](int span) { return shared.spans[span & (kSpans - 1)]; };
   const auto fetch = [&](int span, int c) {
     if (span < first_span) return;
     const int chunk = span * kChunks + c;
@@ -195,68 +192,76 @@ __global__ void __launch_bounds__(2 * Rule::Sweep::kHeadSize, 1)
   shared.flags.fill(sequence, last_span * kChunks - 32);
   __syncthreads();
 #pragma unroll 1
-  for (int c = 0; c < spans * kChunks; ++c) fetch(last_span - c / kChunks, c % kChunks);
+  for (int c = 0; c < kSpans * kChunks; ++c) fetch(last_span - c / kChunks, c % kChunks);
   ValueRows<N> g;
   segment.read_entry(g, of_this_head(call.d_final_state, N * N), call.gradients.r);
-  const auto fetch_entry = [&](int span) {
-    if constexpr (kShortOfRegisters<N>) {
-      if (roomy && span >= first_span) shared.entry.fetch(records[span].entry);
-    }
-  };
-  fetch_entry(last_span);
+  if constexpr (kRoomy && kShortOfRegisters<N>) shared.entry.fetch(records[last_span].entry);
   ptx::commit_copies();
   ptx::wait_for_copies<0>();
 
   for (int span = last_span; span >= first_span; --span) {
     typename Rule::Slot* slots = slots_of(span);
-    KeyRows<N> held;
-    if (!kShortOfRegisters<N>) held = records[span].entry.read_transposed();
-    const auto read_entry = [&] {
-      if constexpr (kShortOfRegisters<N>) {
-        if (roomy) return shared.entry.load();
-        held = records[span].entry.read_transposed();
-      }
-      return held.transposed();
-    };
-    roomy ? ptx::wait_for_copies<kChunks - 1>() : ptx::wait_for_copies<0>();
+    ptx::wait_for_copies<kRoomy ? kChunks - 1 : 0>();
     __syncthreads();
+    // The entry state arrives while the span is prepared, where G will cross.
+    auto& arriving = reinterpret_cast<SavedState<N>&>(shared.exchange.g);
+    if constexpr (!kShortOfRegisters<N>) {
+      static_assert(sizeof(arriving) == sizeof(shared.exchange.g));
+      arriving.fetch(records[span].entry);
+      ptx::commit_copies();
+    }
     rule.prepare(slots,
                  FlagWindow<kForward>(shared.flags[span * kChunks + lane_index() % kChunks]));
     if (span * kChunks % 32 == 16) shared.flags.fill(sequence, span * kChunks - 32);
+    KeyRows<N> entry;
+    if constexpr (!kShortOfRegisters<N>) {
+      ptx::wait_for_copies<0>();
+      __syncwarp();
+      entry = arriving.load();
+    }
     __syncthreads();
 
+    const auto read_entry = [&](int c) {
+      if constexpr (kShortOfRegisters<N> && kRoomy) {
+        entry = shared.entry.load();
+        __syncwarp();
+        if (c == 0 && span > first_span) shared.entry.fetch(records[span - 1].entry);
+      } else if constexpr (kShortOfRegisters<N>) {
+        entry = records[span].entry.read_transposed().transposed();
+      }
+      return entry;
+    };
     const auto meanwhile = [&](int c, Moment moment) {
+      // Copies hold up a warp's loads, so two warps of one scheduler take turns with theirs.
+      const Moment turn = kSlices<N> <= 4              ? kAdvanced
+                          : kRoomy && warp_index() < 4 ? kFinished
+                                                       : kSummed;
       if (moment == kAdvanced) {
         rule.advanced(slots[c], span * kChunks + c);
-        if (c == 0) fetch_entry(span - 1);
-        return ptx::commit_copies();
+        if (turn != kAdvanced) ptx::commit_copies();
       }
-      // Copies hold up a warp's loads, so two warps of one scheduler take turns with theirs.
-      const bool waits = kSlices<N> > 4 && roomy && warp_index() < 4;
-      if (moment != (waits ? kFinished : kSummed)) return;
+      if (moment != turn) return;
       // The chunk after this one gives up its slot.
       const int later = span + (c + 1) / kChunks, place = (c + 1) % kChunks;
-      if (later == span || (roomy && later <= last_span)) {
+      if (later == span || (kRoomy && later <= last_span)) {
         drain(later, place);
-        fetch(later - spans, place);
+        fetch(later - kSpans, place);
       }
       ptx::commit_copies();
       // What is fetched last is needed at once, so it is brought near first.
       constexpr int kLateChunks = kChunks > 2 ? 1 : 2;
-      if (c == kLateChunks - 1 && span > first_span) {
+      if (kRoomy || c != kLateChunks - 1 || span == first_span) return;
 #pragma unroll
-        for (int late = 0; late < kLateChunks; ++late) {
-          if (!roomy) rule.prefetch(slots[c], sequence.mover((span - 1) * kChunks + late, {}));
-        }
-        if (!roomy || !kShortOfRegisters<N>) {
-          prefetch_bytes(&records[span - 1], kPrefetchedBytes<typename Rule::Sweep::Record>);
-        }
+      for (int late = 0; late < kLateChunks; ++late) {
+        rule.prefetch(slots[c], sequence.mover((span - 1) * kChunks + late, {}), records[span - 1],
+                      late);
       }
+      if (kShortOfRegisters<N>) prefetch_whole(records[span - 1].entry);
     };
     walk_span(
-        rule, slots, shared.exchange, roomy ? shared.early() : nullptr, g, read_entry,
+        rule, slots, shared.exchange, kRoomy ? shared.early() : nullptr, g, read_entry,
         [] { __syncthreads(); }, meanwhile);
-    if (roomy && span > first_span) continue;
+    if (kRoomy && span > first_span) continue;
     __syncthreads();
     drain(span, 0);
     fetch(span - 1, 0);
@@ -275,15 +280,18 @@ cudaError_t launch_backward(const BackwardCall& call, cudaStream_t stream) {
                   kBytes = shared_bytes<BackwardShared<Rule>>();
     constexpr int kRoomyBytes = sizeof(RoomyBackwardShared<Rule>);
     const int resident = device.resident_blocks(kThreads, kBytes);
-    const bool roomy = device.resident_blocks(kThreads, kRoomyBytes) == resident;
+    // At head size 64, a span alone fills a block's share of an H100.
+    constexpr bool kMayBeRoomy = Rule::Sweep::kHeadSize != 64;
+    const bool roomy = kMayBeRoomy && device.resident_blocks(kThreads, kRoomyBytes) == resident;
+    const auto kernel = roomy ? backward_kernel<Rule, kMayBeRoomy> : backward_kernel<Rule, false>;
     int segments = count_segments<kBackward>(call.sequences, resident);
     if (call.gradients.sums) segments = std::min(segments, call.gradients.partials);
     const Split split{call.sequences, segments, call.d_final_state, call.gradients.r};
     Inputs inputs = call.inputs;
     inputs.v = call.dy;
     const auto pass = [&](dim3 grid, int checked_seams) {
-      return launch(backward_kernel<Rule>, grid, kThreads, roomy ? kRoomyBytes : kBytes, stream,
-                    call, checked_seams, roomy);
+      return launch(kernel, grid, kThreads, roomy ? kRoomyBytes : kBytes, stream, call,
+                    checked_seams);
     };
     return launch_in_segments<kBackward, typename Rule::Sweep>(split, inputs, device, stream, pass);
   });

@@ -144,11 +144,12 @@ class FlagWindow {
   ChunkFlags own_;
 };
 
-// The whole block asks for a stretch of global memory.
-__device__ inline void prefetch_bytes(const void* start, int bytes) {
-  constexpr int kLineBytes = 128;
-  for (int at = threadIdx.x * kLineBytes; at < bytes; at += blockDim.x * kLineBytes) {
-    ptx::prefetch_to_l2(static_cast<const char*>(start) + at);
+// The whole block asks for something in global memory.
+template <class Whole>
+__device__ inline void prefetch_whole(const Whole& whole) {
+  constexpr int kLineBytes = 128, kBytes = sizeof(Whole);
+  for (int at = threadIdx.x * kLineBytes; at < kBytes; at += blockDim.x * kLineBytes) {
+    ptx::prefetch_to_l2(reinterpret_cast<const char*>(&whole) + at);
   }
 }
 

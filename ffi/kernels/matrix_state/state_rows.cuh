@@ -80,6 +80,7 @@ struct SavedState {
     return rows;
   }
 
+  // A warp fetches what it will load, so it needs no barrier.
   __device__ void fetch(const SavedState& from) {
 #pragma unroll
     for (int slice = 0; slice < kSlices<N>; ++slice) {

@@ -2,7 +2,7 @@
 //
 // It works a batch of chunks at a time. First each warp prepares one of them, doing all that does
 // not depend on the state; then each advances its 16 values through the whole batch. With two
-// batches in shared memory, the next arrives meanwhile.
+// batches in shared memory, the last one leaves and the next arrives meanwhile.
 #pragma once
 
 #include "kernels/matrix_state/launch.cuh"
@@ -61,7 +61,7 @@ __device__ inline void sweep(const HeadSequence<N>& sequence, int first, int end
                               auto visit) {
 #pragma unroll
     for (int span = 0; span < kMaxBatchChunks<N>; span += kSpanChunks<N>) {
-      if (span >= batch || step + span >= steps) break;
+      if (span >= batch || step < 0 || step + span >= steps) break;
 #pragma unroll
       for (int c = span; c < span + kSpanChunks<N>; ++c) {
         visit(slots_at(step)[c], sequence.mover(chunk_at(step + c), flags[ahead + c]));
@@ -71,40 +71,53 @@ __device__ inline void sweep(const HeadSequence<N>& sequence, int first, int end
   const auto fetch = [&](Slot& slot, const ChunkMover<N>& mover) {
     Rule::fetch(slot, inputs, mover);
   };
+  const bool overlaps = pipeline.batches == 2;
 
-  FlagWindow<kDirection> next_flags(sequence, chunk_at(0));
+  FlagWindow<kDirection> next_flags(sequence, chunk_at(-batch));
+  if (overlaps) move_batch(0, next_flags, batch, fetch);
+  ptx::commit_copies();
+
+  int step = 0;
 #pragma unroll 1
-  for (int step = 0; step < ring; step += batch) {
-    move_batch(step, next_flags, step, fetch);
-    ptx::commit_copies();
-  }
+  for (; step < steps; step += batch) {
+    const FlagWindow<kDirection> flags = next_flags;  // From the last batch on.
+    const auto refill = [&] {
+      move_batch(step - batch, flags, 0, drain);
+      move_batch(step - batch + ring, flags, ring, fetch);
+      ptx::commit_copies();
+    };
+    const auto receive = [&](bool arrives) {
+      ptx::wait_for_copies<0>();
+      if constexpr (kHasGates<Rule>) {
+        if (arrives) Rule::gate(inputs, [&](auto visit) { move_batch(step, flags, batch, visit); });
+      }
+      __syncthreads();
+    };
+    // Half of the warps copy later, so that the copies of each half overlap the other's work.
+    const bool copies_later = overlaps && warp_index() < kSlices<N> / 2;
+    constexpr bool kShareSchedulers = kSlices<N> > kMaxBatchChunks<N>;
+    receive(overlaps);
+    if (!copies_later) refill();
+    if (!overlaps) receive(true);
 
-  for (int step = 0; step < steps; step += batch) {
     Slot* slots = slots_at(step);
     const int count = min(batch, steps - step);
-    const FlagWindow<kDirection> flags = next_flags;
-    pipeline.batches == 2 ? ptx::wait_for_copies<1>() : ptx::wait_for_copies<0>();
-    if constexpr (kHasGates<Rule>) {
-      Rule::gate(inputs, [&](auto visit) { move_batch(step, flags, 0, visit); });
-    }
-    __syncthreads();
-
+    const ChunkFlags own_flags = flags[batch + warp_index() % kMaxBatchChunks<N>];
     if constexpr (Rule::kPreparesBatch) {
-      Rule::prepare(slots, count, inputs, flags[warp_index() % kMaxBatchChunks<N>]);
+      Rule::prepare(slots, count, inputs, own_flags);
     } else if (warp_index() < count) {
-      Rule::prepare(slots[warp_index()], inputs, flags[warp_index()]);
+      Rule::prepare(slots[warp_index()], inputs, own_flags);
     }
-    next_flags = {sequence, chunk_at(step + batch)};
+    if (copies_later && !kShareSchedulers) refill();
+    next_flags = {sequence, chunk_at(step)};
     __syncthreads();
 
+    if (copies_later && kShareSchedulers) refill();
 #pragma unroll 1
     for (int c = 0; c < count; ++c) advance(slots[c], chunk_at(step + c));
-    __syncthreads();
-
-    move_batch(step, flags, 0, drain);
-    move_batch(step + ring, flags, ring, fetch);
-    ptx::commit_copies();
   }
+  __syncthreads();
+  move_batch(step - batch, next_flags, 0, drain);
 }
 
 }  // namespace jax_rwkv

@@ -50,7 +50,7 @@ struct Backward {
     mover.fetch(slot.dy, call.dy);
   }
 
-  __device__ void prefetch(Slot& slot, const ChunkMover<N>& mover) const {
+  __device__ void prefetch(Slot& slot, const ChunkMover<N>& mover, const Record<N>&, int) const {
     if (!call.inputs.constant_decay) mover.prefetch(slot.w, call.inputs.w);
     mover.prefetch(slot.r, call.inputs.r);
     mover.prefetch(slot.k, call.inputs.k);

@@ -32,10 +32,12 @@ struct Backward : ChunkGradients<T, W, N> {
                     &record.u[c].pieces[warp_index()][lane_index()], true);
   }
 
-  __device__ void prefetch(Slot& slot, const ChunkMover<N>& mover) const {
+  __device__ void prefetch(Slot& slot, const ChunkMover<N>& mover, const Record<N>& record,
+                           int c) const {
     for_inputs(slot, call.inputs,
                [&](auto& tile, const void* tensor) { mover.prefetch(tile, tensor); });
     mover.prefetch(slot.dy, call.dy);
+    prefetch_whole(record.u[c]);
   }
 
   __device__ void drain(Slot& slot, const ChunkMover<N>& mover) const {
@@ -48,10 +50,9 @@ struct Backward : ChunkGradients<T, W, N> {
     Slot& slot = slots[c];
     if (member == 0) convert_to_bfloat16<T>(slot.v);
     if (member == kMembers - 1) convert_to_bfloat16<T>(slot.dy);
-    using Teams = Team<kMembers>[kChunks];
-    static_assert(sizeof(Teams) <= sizeof(Exchange<Backward>));
-    Teams& teams = *static_cast<Teams*>(ptx::dynamic_shared_memory());
-    wkv7::prepare<T>(slot.keyed, window[c], slot.w, slot.prepared, teams[c]);
+    static_assert(kMembers == 1 || kChunks * sizeof(TeamParts) <= sizeof(Exchange<Backward>));
+    TeamParts* parts = static_cast<TeamParts*>(ptx::dynamic_shared_memory()) + c;
+    wkv7::prepare<T, kMembers>(slot.keyed, window[c], slot.w, slot.prepared, parts);
   }
 
   __device__ void advanced(Slot& slot, int chunk) const {

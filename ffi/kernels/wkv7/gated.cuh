@@ -102,10 +102,9 @@ __device__ inline Gates make_keys(Slot& slot, const Gates::Parameters& p, const 
 // A pass has one block on each multiprocessor, but the summaries have room for two.
 template <Direction kDirection>
 int count_segments(const Sequences& all, const Device& device) {
-  const auto count = [&](int each) {
-    return jax_rwkv::count_segments<kDirection>(all, each * device.multiprocessors);
-  };
-  return count(1) > 1 ? count(2) : 1;
+  const bool leaves_half_idle = 2 * all.batch * all.heads <= device.multiprocessors;
+  return leaves_half_idle ? jax_rwkv::count_segments<kDirection>(all, 2 * device.multiprocessors)
+                          : 1;
 }
 
 // The rule of a sweep. The first block's values wait in the tile of a.
@@ -116,7 +115,6 @@ struct Sweep : wkv7::Sweep<BFloat16, MildLogDecay, N> {
     union {
       Slices<MildLogDecay, N> w;
       Prepared<N> prepared;
-      Team<1> team;
       Slices<uint16_t, N> w_and_blend[2];
     };
   };

@@ -200,12 +200,11 @@ __global__ void __launch_bounds__(2 * kGroupThreads, 1)
     const ChunkFlags flags = sequence.flags(span * kChunks + warp_index());
     const KeyRows<N> entry = records[span].entry.read_transposed();
     Slot *slots = shared.slots(span, spans), &own = slots[warp_index()];
-    Team<1> alone;
     hand_over();
-    prepare<BFloat16>(own.keyed, flags, own.w, own.prepared, alone);
+    prepare<BFloat16>(own.keyed, flags, own.w, own.prepared);
     sync();
     walk_span(
-        rule, slots, shared.exchange, nullptr, g, [&] { return entry.transposed(); }, sync,
+        rule, slots, shared.exchange, nullptr, g, [&](int) { return entry.transposed(); }, sync,
         [](int, Moment) {});
     if (spans == 1) hand_over();
   }

@@ -115,20 +115,47 @@ __device__ inline PerPairing<Fragment> pair_steep_chunk(Keyed<Slices<uint16_t, N
   return result;
 }
 
-// Where the kMembers warps that prepare a chunk add up its pairings. Of a block's warps, the first
-// few are each in another team.
-template <int kMembers>
-struct Team {
-  Fragment parts[kMembers][kPairings][32];
+// Where four warps that prepare a chunk add up its pairings.
+struct TeamParts {
+  Fragment at[kPairings][kPairings][32];  // [member][pairing][lane].
 };
 
-template <>
-struct Team<1> {};
+// The kMembers warps that prepare a chunk each end with the sums of some pairings, in front. Of a
+// block's warps, the first kTeams are each in another team.
+template <int kMembers, int kTeams>
+__device__ inline void add_up(PerPairing<Fragment>& own, Pairings& results, TeamParts* parts) {
+  const int member = warp_index() / kTeams;
+  const auto sync = [] { ptx::sync_group(1 + warp_index() % kTeams, 32 * kMembers); };
+  if constexpr (kMembers == 2) {
+    // Each leaves its part of the other's pairings where their results will be.
+    const auto place = [&](int of_member, int i) -> Fragment& {
+      return reinterpret_cast<Fragment&>(results.pieces[2 * of_member + i][lane_index()]);
+    };
+    sync();  // Until then, the log decays may be there.
+#pragma unroll
+    for (int i = 0; i < 2; ++i) place(1 - member, i) = select(member, own.at[i], own.at[2 + i]);
+    sync();
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const Fragment kept = select(member, own.at[2 + i], own.at[i]), given = place(member, i);
+      own.at[i] = pack(unpack(kept) + unpack(given));
+    }
+  } else if constexpr (kMembers == kPairings) {
+#pragma unroll
+    for (int i = 0; i < kPairings; ++i) parts->at[member][i][lane_index()] = own.at[i];
+    sync();
+    Accumulator sum{};
+    for (auto& part : parts->at) sum = sum + unpack(Fragment(part[member][lane_index()]));
+    own.at[0] = pack(sum);
+  }
+}
 
-// Turns r, a, b and k into R, A, B and K, in place. The last three may share memory.
-template <class T, int kMembers, class W, int N>
+// Turns r, a, b and k into R, A, B and K, in place. With fewer than four members, `logs` and
+// `prepared` may share memory, and no `parts` are needed.
+template <class T, int kMembers = 1, class W, int N>
 __device__ inline void prepare(Keyed<Slices<uint16_t, N>>& tiles, ChunkFlags flags,
-                               Slices<W, N>& logs, Prepared<N>& prepared, Team<kMembers>& team) {
+                               Slices<W, N>& logs, Prepared<N>& prepared,
+                               TeamParts* parts = nullptr) {
   constexpr int kCount = kSlices<N> / kMembers, kOwn = kPairings / kMembers;
   const int member = kMembers > 1 ? warp_index() / kCount : 0, first = member * kCount;
   typename ChunkDecay<N>::Totals totals;
@@ -141,21 +168,7 @@ __device__ inline void prepare(Keyed<Slices<uint16_t, N>>& tiles, ChunkFlags fla
   const bool steep = kMayBeSteep<W> && totals.any_below(kSteepLogDecay * __popc(flags.real()));
   PerPairing<Fragment> pairings =
       steep ? pair_steep_chunk<T, kCount>(tiles, logs, first) : pair_mild_chunk<T>(tiles, w, first);
-  if constexpr (kMembers > 1) {
-    const auto sync = [] { ptx::sync_group(1 + warp_index() % kCount, 32 * kMembers); };
-    sync();
-#pragma unroll
-    for (int i = 0; i < kPairings; ++i) team.parts[member][i][lane_index()] = pairings.at[i];
-    sync();
-#pragma unroll
-    for (int i = 0; i < kOwn; ++i) {
-      Accumulator sum{};
-      for (auto& part : team.parts)
-        sum = sum + unpack(Fragment(part[member * kOwn + i][lane_index()]));
-      pairings.at[i] = pack(sum);
-    }
-    sync();
-  }
+  add_up<kMembers, kCount>(pairings, prepared.pairings, parts);
   if (flags.resets()) {
     for (Fragment& pairing : pairings.at) pairing = pairing & flags.same_document();
   }

@@ -20,7 +20,6 @@ struct Sweep {
     union {
       Slices<W, N> w;
       Prepared<N> prepared;
-      Team<kSlices<N> / kMaxBatchChunks<N>> team;
     };
   };
 
@@ -32,7 +31,8 @@ struct Sweep {
   __device__ static void prepare(AnySlot* slots, int count, const Inputs&, ChunkFlags flags) {
     const int c = warp_index() % kMaxBatchChunks<N>;
     AnySlot& slot = slots[c];
-    if (c < count) wkv7::prepare<T>(slot.keyed, flags, slot.w, slot.prepared, slot.team);
+    constexpr int kMembers = kSlices<N> / kMaxBatchChunks<N>;
+    if (c < count) wkv7::prepare<T, kMembers>(slot.keyed, flags, slot.w, slot.prepared);
   }
 
   template <Direction kDirection, class AnySlot>
