@@ -94,8 +94,10 @@ __device__ inline void sweep(const HeadSequence<N>& sequence, int first, int end
       __syncthreads();
     };
     // Half of the warps copy later, so that the copies of each half overlap the other's work.
-    const bool copies_later = overlaps && warp_index() < kSlices<N> / 2;
+    // That slows WKV-6, the rule that prepares by chunks, unless the halves share schedulers.
     constexpr bool kShareSchedulers = kSlices<N> > kMaxBatchChunks<N>;
+    const bool copies_later =
+        (Rule::kPreparesBatch || kShareSchedulers) && overlaps && warp_index() < kSlices<N> / 2;
     receive(overlaps);
     if (!copies_later) refill();
     if (!overlaps) receive(true);
