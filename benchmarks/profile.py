@@ -16,7 +16,7 @@ PARTS = {
     "Loss and embedding kernels": r"jax_rwkv::(cross_entropy|embedding)",
     "Sampling and copies": r"jax_rwkv::(sampler|copies)",
     "mm8": r"jax_rwkv::mm8",
-    "WKV": r"jax_rwkv(?!::squared_relu)",
+    "WKV": r"^(?!.*squared_relu).*jax_rwkv",
     "Matrix products": r"squared_relu|gemm|gemv|nvjet|cublas|cutlass|xmma|splitK",
     "XLA's other kernels": "",
 }

@@ -1,6 +1,7 @@
 """Renders saved results into the tables of docs/benchmarks.md and a chart beside it."""
 
 import argparse
+import collections
 import json
 import re
 from collections.abc import Iterable, Sequence
@@ -64,8 +65,20 @@ def with_recorded(card: str, entry: Entry) -> Entry:
 
 
 def latest_entries(runs: Sequence[Entry]) -> list[Entry]:
-    """The newest measurement of each row, with the peers that were timed beside it."""
-    entries = {e["name"]: with_recorded(run["card"], e) for run in runs for e in run["rows"]}
+    """The newest measurement of each row, and of each of its peers. `runs` are oldest first."""
+    entries: dict[str, Entry] = {}
+    timed: dict[str, Entry] = collections.defaultdict(dict)  # Each row's peers.
+    for run in runs:
+        for entry in run["rows"]:
+            peers = timed[entry["name"]]
+            peers |= entry["peers"]
+            earlier = peers.keys() - entry["peers"].keys()
+            merged = with_recorded(run["card"], entry | {"peers": peers})
+            merged["peers"] = {
+                name + " (earlier run)" * (name in earlier): result
+                for name, result in merged["peers"].items()
+            }
+            entries[entry["name"]] = merged
     order = [row.name for group in GROUPS.values() for row in group]
     return sorted(entries.values(), key=lambda e: [*order, e["name"]].index(e["name"]))
 

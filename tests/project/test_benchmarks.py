@@ -112,3 +112,23 @@ def test_a_peer_may_lack_a_time_with_the_backward_pass(benchmarks):
     assert benchmarks.report.table_rows(entry)[1][:4] == ["... peer", "4.50", "", "9.0"]
     texts = list(ElementTree.fromstring(benchmarks.report.chart("card", [entry])).itertext())
     assert {"4.50", "3.00"} <= set(texts)
+
+
+def test_a_new_run_keeps_the_peers_that_it_did_not_time(benchmarks):
+    def run(ms, **peers):
+        return {"card": "card", "rows": [{"name": "row", "ms": [ms], "peers": peers}]}
+
+    runs = [run(3, slow={"ms": [9]}, quick={"ms": [5]}), run(2, quick={"ms": [4]})]
+    (entry,) = benchmarks.report.latest_entries(runs)
+    assert entry["ms"] == [2]
+    assert entry["peers"] == {"slow (earlier run)": {"ms": [9]}, "quick": {"ms": [4]}}
+
+
+def test_a_kernel_is_not_classed_by_the_types_of_its_arguments(benchmarks, monkeypatch):
+    times = {
+        "jax_rwkv::squared_relu::product_kernel<jax_rwkv::BFloat16>": (1, 2.0),
+        "jax_rwkv::forward_kernel<jax_rwkv::wkv7::Sweep>": (1, 3.0),
+    }
+    profile = importlib.import_module("benchmarks.profile")
+    monkeypatch.setattr(profile, "kernel_times", lambda call: times)
+    assert profile.breakdown(None) == {"Matrix products": 2.0, "WKV": 3.0}
