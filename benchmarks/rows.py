@@ -136,7 +136,6 @@ DEFAULT_GROUPS = (
 # Peers timed once on this card with CUDA 13.0: forward and, if recorded, with backward, in ms.
 RECORDED_CARD = "NVIDIA H100 80GB HBM3"
 RECORDED: dict[str, dict[Row, tuple[float, ...]]] = {
-    "rwkv-ops": {Row((8, 4096, 32, 128)): (13.5, 187)},
     "wind_rwkv": {
         Row(LARGE): (2.19, 8.48),
         Row(MEDIUM): (0.802, 3.19),
@@ -160,7 +159,6 @@ RECORDED: dict[str, dict[Row, tuple[float, ...]]] = {
         Row(LARGE): (5.23, 20.6),
         Row(MEDIUM): (1.47, 5.65),
         Row(LONG): (3.98, 13.8),
-        Row((8, 4096, 32, 128)): (7.59, 25.3),
         Row(LARGE, version=6): (4.00, 14.6),
         Row(MEDIUM, version=6): (1.07, 4.07),
         Row(LONG, version=6): (2.51, 8.90),
