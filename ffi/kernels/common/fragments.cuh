@@ -15,6 +15,14 @@ constexpr unsigned kWholeWarp = ~0u;
 __device__ inline int lane_index() { return threadIdx.x % 32; }
 __device__ inline int warp_index() { return threadIdx.x / 32; }
 
+// Adds up x over each aligned group of kLanes lanes.
+template <int kLanes>
+__device__ inline float sum_over_lanes(float x) {
+#pragma unroll
+  for (int bit = 1; bit < kLanes; bit *= 2) x += __shfl_xor_sync(kWholeWarp, x, bit);
+  return x;
+}
+
 // A head of size N has this many slices of 16 keys or values.
 template <int N>
 constexpr int kSlices = N / kFragmentSize;

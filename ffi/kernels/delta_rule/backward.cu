@@ -7,16 +7,6 @@
 namespace jax_rwkv::delta_rule {
 namespace {
 
-// Adds up x over the threads that move one token.
-template <int N>
-__device__ inline float sum_over_row(float x) {
-#pragma unroll
-  for (int bit = 1; bit < ChunkMover<N>::kRowThreads; bit *= 2) {
-    x += __shfl_xor_sync(kWholeWarp, x, bit);
-  }
-  return x;
-}
-
 // Takes from the thread's piece of a gradient what would only change the length of x.
 template <class T, class X, int N>
 __device__ inline void project(HalfTile<N>& gradient, HalfTile<N>& x) {
@@ -30,7 +20,9 @@ __device__ inline void project(HalfTile<N>& gradient, HalfTile<N>& x) {
     along += own[i] * d[i];
     square += own[i] * own[i];
   }
-  along = sum_over_row<N>(along) * ptx::reciprocal(sum_over_row<N>(square) + kNormEpsilon);
+  constexpr int kLanes = ChunkMover<N>::kRowThreads;
+  along = sum_over_lanes<kLanes>(along) *
+          ptx::reciprocal(sum_over_lanes<kLanes>(square) + kNormEpsilon);
   place = Packed<T, 8>::of([&](int i) { return d[i] - along * own[i]; });
 }
 

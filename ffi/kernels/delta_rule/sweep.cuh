@@ -10,7 +10,7 @@ namespace jax_rwkv::delta_rule {
 template <class T, class W, int N>
 struct Sweep {
   static constexpr int kHeadSize = N;
-  static constexpr bool kSummarises = true, kPreparesBatch = true;
+  static constexpr bool kSummarises = true, kPreparesBatch = true, kStaggersCopies = true;
   using Activation = T;
   using Record = delta_rule::Record<N>;
   using Keys = delta_rule::Keys<T, W, N>;

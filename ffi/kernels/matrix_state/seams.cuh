@@ -76,8 +76,8 @@ class Seam {
   __device__ void check(ValueRows<N>& reached) {
     constexpr float kTolerance = 0x1p-7f;
     const float own = digest(reached);
-    float excess = fabsf(own - digests_[threadIdx.x]) - kTolerance * fabsf(own);
-    for (int bit = 1; bit < 32; bit *= 2) excess += __shfl_xor_sync(kWholeWarp, excess, bit);
+    const float excess =
+        sum_over_lanes<32>(fabsf(own - digests_[threadIdx.x]) - kTolerance * fabsf(own));
     Verdict& verdict = verdicts_[warp_index()];
     if (lane_index() == 0 && verdict == kGuessed) verdict = excess <= 0.0f ? kRight : kWrong;
   }

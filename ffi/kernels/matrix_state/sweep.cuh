@@ -38,7 +38,8 @@ constexpr bool kHasGates = false;
 
 // A `Rule` is a recurrence at one Activation type and kHeadSize. It has a Slot for a chunk, and
 // fetch(slot, inputs, mover), prepare(slot, inputs, flags) and advance<direction>(state, slot,
-// V^T). With kPreparesBatch all warps call prepare, on the batch's slots and their count.
+// V^T). With kPreparesBatch all warps call prepare, on the batch's slots and their count. With
+// kStaggersCopies half of the warps copy later, so that copies and work overlap.
 //
 // `advance(slot, chunk)` is called for the chunks from `first` to before `end`, in order or in
 // reverse, and `drain(slot, mover)` once all warps have done that. Both bounds are whole spans.
@@ -93,11 +94,8 @@ __device__ inline void sweep(const HeadSequence<N>& sequence, int first, int end
       }
       __syncthreads();
     };
-    // Half of the warps copy later, so that the copies of each half overlap the other's work.
-    // That slows WKV-6, the rule that prepares by chunks, unless the halves share schedulers.
     constexpr bool kShareSchedulers = kSlices<N> > kMaxBatchChunks<N>;
-    const bool copies_later =
-        (Rule::kPreparesBatch || kShareSchedulers) && overlaps && warp_index() < kSlices<N> / 2;
+    const bool copies_later = Rule::kStaggersCopies && overlaps && warp_index() < kSlices<N> / 2;
     receive(overlaps);
     if (!copies_later) refill();
     if (!overlaps) receive(true);

@@ -36,12 +36,7 @@ struct alignas(16) Row {
     return result;
   }
 
-  __device__ float column_sum(int j) const {
-    float result = at[j];
-#pragma unroll
-    for (int bit = 1; bit < N; bit *= 2) result += __shfl_xor_sync(kWholeWarp, result, bit);
-    return result;
-  }
+  __device__ float column_sum(int j) const { return sum_over_lanes<N>(at[j]); }
 
   float at[N];
 };

@@ -34,15 +34,6 @@ struct Shared {
   HalfTile<kFactoredStrip> gates[kMultiplyingWarps];
 };
 
-struct SumOverHead {
-  __device__ float operator()(const Token::Values& x) const {
-    float sum = x.sum();
-#pragma unroll
-    for (int bit = 1; bit < kHeadLanes; bit *= 2) sum += __shfl_xor_sync(kWholeWarp, sum, bit);
-    return sum;
-  }
-};
-
 // Block x is (row, its turn among the row's blocks), and y a strip of the channels.
 struct Tiles {
   __device__ explicit Tiles(const Extent& extent)
@@ -92,10 +83,11 @@ class Lane {
     const Fetched& x = fetched_[turn];
     const uint4& own = gates.piece((token - tile) % kFragmentSize, lane_index() % kTokenLanes);
     const Piece gate = token < end_ ? reinterpret_cast<const Piece&>(own) : Piece{};
-    const Token output({x.y, x.v, gate, x.score}, call_, norm_, SumOverHead{});
+    const Token output({x.y, x.v, gate, x.score}, call_, norm_, SumOverHead<kHeadLanes>{});
     if constexpr (kBackward) {
       const OutputActivations& to = arguments_.gradients;
-      const Token::Operands d = output.pull_back(x.d_result, norm_, sums_, SumOverHead{});
+      const Token::Operands d =
+          output.pull_back(x.d_result, norm_, sums_, SumOverHead<kHeadLanes>{});
       store(to.y, d.y), store(to.v, d.v), store(to.gate, d.gate);
       if (token < end_ && lane_index() % kHeadLanes == 0) {
         to.score[element(token) / kFactoredHeadSize] = d.score;

@@ -137,6 +137,15 @@ struct Walk {
   int row, begin, end, channel;
 };
 
+// For a head that kLanes neighbouring lanes share.
+template <int kLanes>
+struct SumOverHead {
+  template <int kWidth>
+  __device__ float operator()(const Channels<kWidth>& x) const {
+    return sum_over_lanes<kLanes>(x.sum());
+  }
+};
+
 // A walk in which neighbouring lanes share a head.
 struct HeadWalk : Walk<kPiece> {
   static constexpr int kWidth = kPiece, kThreads = 128;

@@ -21,6 +21,7 @@ template <class T, class W, int N>
 struct Sweep {
   static constexpr int kHeadSize = N;
   static constexpr bool kSummarises = false, kPreparesBatch = false;
+  static constexpr bool kStaggersCopies = N > 64;  // It pays only where warps share schedulers.
   using Activation = T;
   using Record = wkv6::Record<N>;
 

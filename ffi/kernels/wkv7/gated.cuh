@@ -15,6 +15,7 @@ using Piece = Packed<BFloat16, kWidth>;
 using Values = rwkv7_block::Channels<kWidth>;
 using Gates = rwkv7_block::Gates<kWidth>;
 using Blend = rwkv7_block::Blend<kWidth>;
+using SumOverHead = rwkv7_block::SumOverHead<Mover::kRowThreads>;
 using rwkv7_block::kGateParameters;
 using rwkv7_block::kV0;
 static_assert(kGateParameters == Wkv7::kGateParameters);
@@ -56,17 +57,6 @@ __device__ inline Piece rounded(const Values& x) {
 __device__ inline void write(void* tensor, const Mover& mover, const Piece& x) {
   if (mover.exists) __stcs(piece_in(tensor, mover), reinterpret_cast<const uint4&>(x));
 }
-
-struct SumOverHead {
-  __device__ float operator()(const Values& x) const {
-    float sum = x.sum();
-#pragma unroll
-    for (int bit = 1; bit < Mover::kRowThreads; bit *= 2) {
-      sum += __shfl_xor_sync(kWholeWarp, sum, bit);
-    }
-    return sum;
-  }
-};
 
 // From a head's [parameters, N].
 __device__ inline void load_parameters(Gates::Parameters& p, const float* head) {

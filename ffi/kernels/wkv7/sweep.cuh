@@ -10,7 +10,7 @@ namespace jax_rwkv::wkv7 {
 template <class T, class W, int N>
 struct Sweep {
   static constexpr int kHeadSize = N;
-  static constexpr bool kSummarises = false, kPreparesBatch = true;
+  static constexpr bool kSummarises = false, kPreparesBatch = true, kStaggersCopies = true;
   using Activation = T;
   using Record = wkv7::Record<N>;
 
