@@ -119,7 +119,8 @@ struct Backward {
   }
 
   // The record has the pairings, so each warp is left with its own slice of the tiles.
-  __device__ void prepare(Slot* slots, const FlagWindow<kForward>& flags) const {
+  template <class Slots>
+  __device__ void prepare(Slots slots, const FlagWindow<kForward>& flags) const {
     const int warp = warp_index();
 #pragma unroll 2
     for (int c = 0; c < kSpanChunks<N>; ++c) {

@@ -82,10 +82,22 @@ struct RoomyBackwardShared {
   std::conditional_t<kShortOfRegisters<N>, SavedState<N>, char> entry;
 };
 
+// At head size 64, a second span would not fit a block's share of an H100. But chunk 0 is done last
+// and needed at once, so it gains most: it takes turns in its own slot and a spare one.
+template <int N>
+constexpr bool kMayHaveSpareSlot = N == 64;
+
+// A span whose chunk 0 may lie apart.
+template <class Slot>
+struct SpanWithSpare {
+  __device__ Slot& operator[](int c) const { return c ? span[c] : *first; }
+
+  Slot *first, *span;
+};
+
 // A key's row of the state needs no other key.
-template <class Rule, int N>
-__device__ inline void rebuild_entry_states(KeyRows<N> (&entries)[kSpanChunks<N>],
-                                            typename Rule::Slot* slots) {
+template <class Rule, int N, class Slots>
+__device__ inline void rebuild_entry_states(KeyRows<N> (&entries)[kSpanChunks<N>], Slots slots) {
   Accumulator state[kSlices<N>];
 #pragma unroll
   for (int slice = 0; slice < kSlices<N>; ++slice) state[slice] = unpack(entries[0].at[slice]);
@@ -111,8 +123,8 @@ enum Moment { kAdvanced, kSummed, kFinished };
 // Takes G back through a prepared span, whose inputs give way to their gradients. `sync` is the
 // warps' barrier. With `early`, G crosses in one step. `read_entry` gives the state on entry to the
 // span, and takes the first chunk that this reading serves. `meanwhile` takes a chunk and a Moment.
-template <class Rule, int N, class Entry, class Sync, class Meanwhile>
-__device__ inline void walk_span(Rule& rule, typename Rule::Slot* slots, Exchange<Rule>& shared,
+template <class Rule, int N, class Slots, class Entry, class Sync, class Meanwhile>
+__device__ inline void walk_span(Rule& rule, Slots slots, Exchange<Rule>& shared,
                                  typename Rule::Crossing* early, ValueRows<N>& g, Entry read_entry,
                                  Sync sync, Meanwhile meanwhile) {
   constexpr int kChunks = kSpanChunks<N>, kFirstHeld = Rule::Crossing::kFirstHeld;
@@ -166,7 +178,7 @@ __device__ inline void walk_span(Rule& rule, typename Rule::Slot* slots, Exchang
 
 template <class Rule, bool kRoomy>
 __global__ void __launch_bounds__(2 * Rule::Sweep::kHeadSize, 1)
-    backward_kernel(const BackwardCall call, const int checked_seams) {
+    backward_kernel(const BackwardCall call, const int checked_seams, const bool has_spare_slot) {
   if (all_seams_hold<typename Rule::Sweep>(call.sequences, checked_seams)) return;
   constexpr int N = Rule::Sweep::kHeadSize, kChunks = kSpanChunks<N>;
   auto& shared = *static_cast<RoomyBackwardShared<Rule>*>(ptx::dynamic_shared_memory());
@@ -178,7 +190,15 @@ __global__ void __launch_bounds__(2 * Rule::Sweep::kHeadSize, 1)
   Rule rule{call, sequence};
 
   constexpr int kSpans = kRoomy ? 2 : 1;
-  const auto slots_of = [&](int span) { return shared.spans[span & (kSpans - 1)]; };
+  const int spares = kMayHaveSpareSlot<N> && has_spare_slot;
+  const bool spans_overlap = kRoomy || spares;
+  const auto slots_of = [&](int span) {
+    if constexpr (kMayHaveSpareSlot<N>) {
+      return SpanWithSpare<typename Rule::Slot>{shared.spans[span & spares], shared.spans[0]};
+    } else {
+      return shared.spans[span & (kSpans - 1)];
+    }
+  };
   const auto fetch = [&](int span, int c) {
     if (span < first_span) return;
     const int chunk = span * kChunks + c;
@@ -192,7 +212,9 @@ __global__ void __launch_bounds__(2 * Rule::Sweep::kHeadSize, 1)
   shared.flags.fill(sequence, last_span * kChunks - 32);
   __syncthreads();
 #pragma unroll 1
-  for (int c = 0; c < kSpans * kChunks; ++c) fetch(last_span - c / kChunks, c % kChunks);
+  for (int c = 0; c < kSpans * kChunks + spares; ++c) {
+    fetch(last_span - c / kChunks, c % kChunks);
+  }
   ValueRows<N> g;
   segment.read_entry(g, of_this_head(call.d_final_state, N * N), call.gradients.r);
   if constexpr (kRoomy && kShortOfRegisters<N>) shared.entry.fetch(records[last_span].entry);
@@ -200,7 +222,7 @@ __global__ void __launch_bounds__(2 * Rule::Sweep::kHeadSize, 1)
   ptx::wait_for_copies<0>();
 
   for (int span = last_span; span >= first_span; --span) {
-    typename Rule::Slot* slots = slots_of(span);
+    const auto slots = slots_of(span);
     ptx::wait_for_copies<kRoomy ? kChunks - 1 : 0>();
     __syncthreads();
     // The entry state arrives while the span is prepared, where G will cross.
@@ -243,14 +265,14 @@ __global__ void __launch_bounds__(2 * Rule::Sweep::kHeadSize, 1)
       if (moment != turn) return;
       // The chunk after this one gives up its slot.
       const int later = span + (c + 1) / kChunks, place = (c + 1) % kChunks;
-      if (later == span || (kRoomy && later <= last_span)) {
+      if (later == span || (spans_overlap && later <= last_span)) {
         drain(later, place);
-        fetch(later - kSpans, place);
+        fetch(later - kSpans - (place == 0 ? spares : 0), place);
       }
       ptx::commit_copies();
       // What is fetched last is needed at once, so it is brought near first.
       constexpr int kLateChunks = kChunks > 2 ? 1 : 2;
-      if (kRoomy || c != kLateChunks - 1 || span == first_span) return;
+      if (spans_overlap || c != kLateChunks - 1 || span == first_span) return;
 #pragma unroll
       for (int late = 0; late < kLateChunks; ++late) {
         rule.prefetch(slots[c], sequence.mover((span - 1) * kChunks + late, {}), records[span - 1],
@@ -261,7 +283,7 @@ __global__ void __launch_bounds__(2 * Rule::Sweep::kHeadSize, 1)
     walk_span(
         rule, slots, shared.exchange, kRoomy ? shared.early() : nullptr, g, read_entry,
         [] { __syncthreads(); }, meanwhile);
-    if (kRoomy && span > first_span) continue;
+    if (spans_overlap && span > first_span) continue;
     __syncthreads();
     drain(span, 0);
     fetch(span - 1, 0);
@@ -278,20 +300,20 @@ cudaError_t launch_backward(const BackwardCall& call, cudaStream_t stream) {
     using Rule = std::remove_pointer_t<decltype(tag)>;
     constexpr int kThreads = 2 * Rule::Sweep::kHeadSize,
                   kBytes = shared_bytes<BackwardShared<Rule>>();
-    constexpr int kRoomyBytes = sizeof(RoomyBackwardShared<Rule>);
+    constexpr bool kBySlot = kMayHaveSpareSlot<Rule::Sweep::kHeadSize>;
+    constexpr int kMoreBytes =
+        kBySlot ? kBytes + sizeof(typename Rule::Slot) : sizeof(RoomyBackwardShared<Rule>);
     const int resident = device.resident_blocks(kThreads, kBytes);
-    // At head size 64, a span alone fills a block's share of an H100.
-    constexpr bool kMayBeRoomy = Rule::Sweep::kHeadSize != 64;
-    const bool roomy = kMayBeRoomy && device.resident_blocks(kThreads, kRoomyBytes) == resident;
-    const auto kernel = roomy ? backward_kernel<Rule, kMayBeRoomy> : backward_kernel<Rule, false>;
+    const bool has_room = device.resident_blocks(kThreads, kMoreBytes) == resident;
+    const auto kernel = has_room ? backward_kernel<Rule, !kBySlot> : backward_kernel<Rule, false>;
     int segments = count_segments<kBackward>(call.sequences, resident);
     if (call.gradients.sums) segments = std::min(segments, call.gradients.partials);
     const Split split{call.sequences, segments, call.d_final_state, call.gradients.r};
     Inputs inputs = call.inputs;
     inputs.v = call.dy;
     const auto pass = [&](dim3 grid, int checked_seams) {
-      return launch(kernel, grid, kThreads, roomy ? kRoomyBytes : kBytes, stream, call,
-                    checked_seams);
+      return launch(kernel, grid, kThreads, has_room ? kMoreBytes : kBytes, stream, call,
+                    checked_seams, has_room);
     };
     return launch_in_segments<kBackward, typename Rule::Sweep>(split, inputs, device, stream, pass);
   });

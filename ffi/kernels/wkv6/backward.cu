@@ -62,7 +62,8 @@ struct Backward {
     drain_gradients(call.gradients, slot, mover);
   }
 
-  __device__ void prepare(Slot* slots, const FlagWindow<kForward>& window) const {
+  template <class Slots>
+  __device__ void prepare(Slots slots, const FlagWindow<kForward>& window) const {
     const ChunkFlags flags = window[warp_index()];
     if (warp_index() >= kSpanChunks<N>) return;
     Slot& slot = slots[warp_index()];

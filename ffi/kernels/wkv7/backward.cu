@@ -44,7 +44,8 @@ struct Backward : ChunkGradients<T, W, N> {
     drain_gradients(call.gradients, slot, mover);
   }
 
-  __device__ static void prepare(Slot* slots, const FlagWindow<kForward>& window) {
+  template <class Slots>
+  __device__ static void prepare(Slots slots, const FlagWindow<kForward>& window) {
     constexpr int kChunks = kSpanChunks<N>, kMembers = kSlices<N> / kChunks;
     const int c = warp_index() % kChunks, member = warp_index() / kChunks;
     Slot& slot = slots[c];
