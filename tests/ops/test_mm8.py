@@ -162,10 +162,36 @@ def test_cuda_neither_dequantises_nor_copies_the_matrix_under_vmap(rows):
     assert compiled.memory_analysis().temp_size_in_bytes < q.values.size / 4
 
 
-def test_the_cuda_gradient_for_x_keeps_no_activation():
+@implementations("cuda", "xla")
+def test_a_gradient_through_many_layers_holds_few_dequantised_matrices(implementation):
+    if jax.default_backend() == "cpu":
+        pytest.skip("a CPU's schedule starts all independent work at once")
+    layers, size = 24, 4096
+    q = jax.eval_shape(quantize, jax.ShapeDtypeStruct((size, size), jnp.float32))
+    x = jax.ShapeDtypeStruct((264, size), jnp.bfloat16)
+
+    def loss(x, matrices):
+        for q in matrices:
+            x = jnp.tanh(mm8(x, q, implementation=implementation))
+        return x.sum()
+
+    memory = harness.compile_for(jax.grad(loss), x, [q] * layers).memory_analysis()
+    assert memory.temp_size_in_bytes < layers * 2 * size**2 / 2
+
+
+@implementations("cuda", "xla")
+@pytest.mark.parametrize("rows", [7, 264])
+def test_the_product_can_be_transposed(implementation, rows):
+    q, x, dy = quantize(normal(40, 24)), normal(rows, 40), normal(rows, 24)
+    (dx,) = jax.linear_transpose(lambda x: mm8(x, q, implementation=implementation), x)(dy)
+    assert_close(dx, dy @ exact(q).T, 1e-4, "dx")
+
+
+@implementations("cuda", "xla")
+def test_the_gradient_for_x_keeps_no_activation_and_no_dequantised_matrix(implementation):
     q, x = quantize(normal(40, 24)), normal(7, 40)
-    _, pull_back = jax.vjp(lambda x: mm8(x, q, implementation="cuda"), x)
-    assert x.shape not in [saved.shape for saved in jax.tree.leaves(pull_back)]
+    _, pull_back = jax.vjp(lambda x: mm8(x, q, implementation=implementation), x)
+    assert [saved.dtype for saved in jax.tree.leaves(pull_back) if saved.ndim > 1] == [np.uint8]
 
 
 @implementations("cuda", "xla")

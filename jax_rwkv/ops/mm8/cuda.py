@@ -17,12 +17,14 @@ from jax_rwkv.ops.mm8.matrix import QuantizedMatrix, expand
 _MAX_ROWS, _CHUNK_INPUTS = 256, 2048
 
 
+def _has_many_rows(x: Array) -> bool:
+    rows = math.prod(x.shape[:-1])
+    return not isinstance(rows, int) or rows > _MAX_ROWS  # An export may leave the count open.
+
+
 def _multiply(x: Array, q: QuantizedMatrix, out_dtype: DTypeLike) -> Array:
     rows = math.prod(x.shape[:-1])
     inputs, outputs = q.values.shape
-    if not isinstance(rows, int) or rows > _MAX_ROWS:  # An export may leave the count open.
-        # The barrier keeps XLA from dequantising inside a slower product of its own.
-        return xla.multiply(x, lax.optimization_barrier(expand(q, x.dtype)), out_dtype)
     parts = 2 if x.dtype == jnp.float32 else 1
     splits = _max_splits(rows, inputs, outputs)
     if splits == parts == 1 and outputs % 2 == 0:
@@ -56,9 +58,9 @@ def _multiply_in_parts(x: Array, q: QuantizedMatrix, out_dtype: DTypeLike) -> Ar
     def part(x: Array, *fields: Array, dtype: DTypeLike = out_dtype) -> list[Array]:
         return [_multiply(x, QuantizedMatrix(*fields), dtype)]
 
-    count = math.prod(x.shape[:-1])
-    if not isinstance(count, int) or count > _MAX_ROWS:  # XLA splits its own product.
-        return _multiply(x, q, out_dtype)
+    if _has_many_rows(x):  # XLA splits its own product.
+        # The barrier keeps it from dequantising inside a slower one.
+        return xla.multiply(x, lax.optimization_barrier(expand(q, x.dtype)), out_dtype)
     rows = string.ascii_lowercase[: x.ndim - 1]
     axes = Axes((f"{rows}I", "IO", *"OOII"), (f"{rows}O",), free=f"{rows}IO")
     return split_call(part, [x, *q], axes)[0]
@@ -73,6 +75,8 @@ def _oriented(
 ) -> list[Array]:
     """Multiplies by the matrix, or a cotangent by its transpose. `dtypes` are x's and y's."""
     q = QuantizedMatrix(*fields)
+    if _has_many_rows(x):
+        x, q = xla.together(x, q)
     dtype, out_dtype = dtypes
     if not transposed:
         return [multiply(x, q, out_dtype)]

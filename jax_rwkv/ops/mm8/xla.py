@@ -13,26 +13,32 @@ from jax_rwkv.ops.checks import state_dtype
 from jax_rwkv.ops.mm8.matrix import QuantizedMatrix, expand
 
 
-def product(x: Array, q: QuantizedMatrix, out_dtype: DTypeLike) -> Array:
-    result: Array = _rounded_product(x, expand(q, state_dtype(x.dtype)), out_dtype)
-    return result
+def _product(x: Array, q: QuantizedMatrix, out_dtype: DTypeLike) -> Array:
+    return multiply(x, expand(q, x.dtype), out_dtype)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(2,))
-def _rounded_product(x: Array, weight: Array, out_dtype: DTypeLike) -> Array:
-    return multiply(x, weight.astype(x.dtype), out_dtype)
+product = jax.custom_jvp(_product, nondiff_argnums=(2,))
 
 
-@partial(_rounded_product.defjvp, symbolic_zeros=True)
+@partial(product.defjvp, symbolic_zeros=True)
 def _with_change(out_dtype: DTypeLike, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    """The weight's gradient stays wide: its sums for the offsets can cancel."""
-    (x, weight), (dx, d_weight) = primals, tangents
-    terms = []
-    if not isinstance(dx, SymbolicZero):
-        terms.append(multiply(dx, weight.astype(x.dtype), out_dtype))
-    if not isinstance(d_weight, SymbolicZero):
-        terms.append(multiply(x.astype(weight.dtype), d_weight, out_dtype))
-    return _rounded_product(x, weight, out_dtype), reduce(jnp.add, terms)
+    (x, q), (dx, dq) = primals, tangents
+    terms, wide = [], state_dtype(x.dtype)
+    if not isinstance(dx, SymbolicZero):  # Its transpose keeps the bytes, not the wider matrix.
+        terms.append(jax.checkpoint(partial(_product, out_dtype=out_dtype))(dx, q))
+    changes = dq._asdict().items()
+    if moving := {k: d for k, d in changes if k != "values" and not isinstance(d, SymbolicZero)}:
+        # The weight's gradient stays wide: its sums for the offsets can cancel.
+        start = {name: getattr(q, name) for name in moving}
+        _, d_weight = jax.jvp(lambda at: expand(q._replace(**at), wide), [start], [moving])
+        terms.append(multiply(x.astype(wide), d_weight, out_dtype))
+    return product(*together(x, q), out_dtype), reduce(jnp.add, terms)
+
+
+def together(x: Array, q: QuantizedMatrix) -> tuple[Array, QuantizedMatrix]:
+    """Makes q wait for x. Otherwise XLA dequantises many layers at once, long before their use."""
+    x, scale = lax.optimization_barrier((x, q.rx))
+    return x, q._replace(rx=scale)
 
 
 def multiply(x: Array, weight: Array, out_dtype: DTypeLike) -> Array:
