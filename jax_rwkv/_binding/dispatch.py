@@ -133,6 +133,7 @@ def _lower_notice(on_gpu: bool, lowering: _internals.Lowering, *, op: str, reaso
 
 _notice_p = _internals.new_primitive("fallback_notice", lambda x, **_: [x], lambda x, **_: [x])
 _internals.set_jvp(_notice_p, lambda xs, tangents, **why: (_notice_p.bind(*xs, **why), tangents))
+_internals.set_transpose(_notice_p, lambda cotangents, _, **why: _notice_p.bind(*cotangents, **why))
 _internals.set_vmap(_notice_p, lambda _, xs, axes, **why: (_notice_p.bind(*xs, **why), axes))
 _internals.set_lowering(_notice_p, partial(_lower_notice, False))
 for _platform in GPU_PLATFORMS:

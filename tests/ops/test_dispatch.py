@@ -7,9 +7,11 @@ import warnings
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 from selection import binding, binding_of_each_kind, unsampled_ops_only
 
+from jax_rwkv import mm8, quantize
 from jax_rwkv._binding import extension
 from jax_rwkv.ops.wkv7.api import default_implementation
 
@@ -99,6 +101,15 @@ def test_falling_back_on_a_gpu_warns_once(op, install, architectures, reason):
     assert [reason in str(warning.message) for warning in caught] == [True]
     with pytest.raises(ValueError, match=reason):
         lower(op, "cuda", "cuda", **sizes)
+
+
+@pytest.mark.filterwarnings(f"ignore:.*{MISSING}")
+def test_a_linear_op_can_be_transposed_without_the_kernels(install):
+    install([])
+    matrix, dy = np.array([[1, 2], [4, 3], [5, 9]], np.float32), np.array([1, -2], np.float32)
+    q = quantize(matrix)
+    (dx,) = jax.linear_transpose(lambda x: mm8(x, q), matrix[:, 0])(dy)
+    np.testing.assert_allclose(dx, matrix @ dy, atol=0.1)
 
 
 def test_a_required_kernel_is_refused_on_the_cpu(op, install):
