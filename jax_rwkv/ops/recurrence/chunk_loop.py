@@ -26,7 +26,7 @@ Sequential = Callable[..., tuple[Array, Array]]  # (*inputs, state, mask, reset)
 # XLA converts all of a 16-bit array whenever a loop writes a slice of it.
 CPU_SCHEDULE = Schedule(chunk=16, span=1, levels_at_once=True, widen_first=True)
 ACCELERATOR_SCHEDULE = Schedule(
-    chunk=32, span=8, levels_at_once=False, widen_first=False, by_halves=True
+    chunk=32, span=8, levels_at_once=False, widen_first=False, by_halves=True, flattens=True
 )
 
 

@@ -18,6 +18,7 @@ class Schedule(NamedTuple):
     levels_at_once: bool  # See `chunk_scores.prepare`.
     widen_first: bool  # Whether 16-bit arrays become float32 outside the loop.
     by_halves: bool = False  # Whether bfloat16 may take `chunk_halves`.
+    flattens: bool = False  # Whether a token is one axis in the loop; see `Spans`.
 
     @property
     def tokens(self) -> int:
@@ -37,8 +38,8 @@ class Schedule(NamedTuple):
 class Spans(NamedTuple):
     """Spans of equal length. To avoid padding, the last overlaps the one before it where it can.
 
-    In the loop a token is one axis. Otherwise XLA would choose a layout with the heads in front of
-    time, and copy the whole sequence into it.
+    On an accelerator, a token is one axis in the loop. Otherwise XLA would choose a layout with the
+    heads in front of time, and copy the whole sequence into it. On a CPU that slows the writes.
     """
 
     schedule: Schedule
@@ -94,7 +95,8 @@ class Spans(NamedTuple):
         """As `write`, but it keeps what the span before wrote."""
         piece = self._flat(piece)
         if (real := self.real(index)) is not None:
-            piece = jnp.where(real[..., None], piece, self._slice(whole, index))
+            real = lax.expand_dims(real, range(real.ndim, piece.ndim))
+            piece = jnp.where(real, piece, self._slice(whole, index))
         return self._update(whole, piece, self._start(index))
 
     def finished(self, whole: Array, like: Array) -> Array:
@@ -144,11 +146,13 @@ class Spans(NamedTuple):
         return lax.slice_in_dim(x, 0, self.length, axis=self.time)
 
     def _flat(self, x: Array) -> Array:
+        if not self.schedule.flattens:
+            return x
         token = math.prod(x.shape[self.time + 1 :])
         return reshaped(x, self.time + 2, (*x.shape[: self.time + 1], token))
 
     def _unflat(self, x: Array, like: Array) -> Array:
-        return reshaped(x, self.time + 2, (*x.shape[:-1], *like.shape[self.time + 1 :]))
+        return reshaped(x, self.time + 2, (*x.shape[: self.time + 1], *like.shape[self.time + 1 :]))
 
     def _slice(self, x: Array, index: Array) -> Array:
         return self._cut(x, self._start(index), self.schedule.tokens)
