@@ -85,7 +85,11 @@ struct ChunkGradients {
     const ChunkFlags flags = slot.prepared.flags;
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) {
-      Fragment masked = pack(d_pairings[i]) & causal_mask(own(i));
+      // float16 would spill causal_mask's registers, and reload them in every chunk.
+      const auto reaches = [&](int t, int s) { return s < t + (~own(i) & 1); };
+      static_assert(kRB % 2 == 0 && kRK % 2 == 0);
+      Fragment masked =
+          pack(d_pairings[i]) & (kIsBFloat16<T> ? causal_mask(own(i)) : mask_where(reaches));
       if (flags.resets()) masked = masked & flags.same_document();
       store(slot.prepared.pairings, own(i), masked);
     }
