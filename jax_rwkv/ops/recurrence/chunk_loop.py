@@ -46,7 +46,7 @@ class Rule:
             state = or_empty(None, inputs[self.lead], "THV", keys=inputs[0].shape[-1])
         length, on_cpu = inputs[self.lead].shape[-1 - self.token_rank], CPU_SCHEDULE
         if self.by_tokens is not None and _is_tiny(inputs[0]):
-            on_cpu = on_cpu._replace(chunk=1, span=1)
+            on_cpu = on_cpu._replace(chunk=1, span=1, flattens=True)
         schedules = ACCELERATOR_SCHEDULE.fitted(length), on_cpu.fitted(length)
         loop = _Loop(self, tuple(static.items()), schedules, mask is not None, reset is not None)
         y, final = loop(*inputs, state, *(x for x in (mask, reset) if x is not None))

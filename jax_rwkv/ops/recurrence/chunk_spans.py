@@ -38,8 +38,8 @@ class Schedule(NamedTuple):
 class Spans(NamedTuple):
     """Spans of equal length. To avoid padding, the last overlaps the one before it where it can.
 
-    On an accelerator, a token is one axis in the loop. Otherwise XLA would choose a layout with the
-    heads in front of time, and copy the whole sequence into it. On a CPU that slows the writes.
+    If the schedule flattens, a token is one axis in the loop. Otherwise a GPU would take a layout
+    with the heads in front of time, and copy the whole sequence. A CPU writes flat chunks slowly.
     """
 
     schedule: Schedule
