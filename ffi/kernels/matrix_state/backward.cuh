@@ -271,14 +271,16 @@ __global__ void __launch_bounds__(2 * Rule::Sweep::kHeadSize, 1)
       }
       ptx::commit_copies();
       // What is fetched last is needed at once, so it is brought near first.
-      constexpr int kLateChunks = kChunks > 2 ? 1 : 2;
-      if (spans_overlap || c != kLateChunks - 1 || span == first_span) return;
+      if constexpr (!kRoomy) {
+        constexpr int kLateChunks = kChunks > 2 ? 1 : 2;
+        if (spans_overlap || c != kLateChunks - 1 || span == first_span) return;
 #pragma unroll
-      for (int late = 0; late < kLateChunks; ++late) {
-        rule.prefetch(slots[c], sequence.mover((span - 1) * kChunks + late, {}), records[span - 1],
-                      late);
+        for (int late = 0; late < kLateChunks; ++late) {
+          rule.prefetch(slots[c], sequence.mover((span - 1) * kChunks + late, {}),
+                        records[span - 1], late);
+        }
+        if (kShortOfRegisters<N>) prefetch_whole(records[span - 1].entry);
       }
-      if (kShortOfRegisters<N>) prefetch_whole(records[span - 1].entry);
     };
     walk_span(
         rule, slots, shared.exchange, kRoomy ? shared.early() : nullptr, g, read_entry,
