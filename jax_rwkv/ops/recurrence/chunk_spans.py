@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_rwkv._binding import Placement, zeros_of
+from jax_rwkv.ops.recurrence._tokens import expand
 from jax_rwkv.ops.recurrence.chunk_scores import reshaped
 
 
@@ -95,8 +96,7 @@ class Spans(NamedTuple):
         """As `write`, but it keeps what the span before wrote."""
         piece = self._flat(piece)
         if (real := self.real(index)) is not None:
-            real = lax.expand_dims(real, range(real.ndim, piece.ndim))
-            piece = jnp.where(real, piece, self._slice(whole, index))
+            piece = jnp.where(expand(real, piece), piece, self._slice(whole, index))
         return self._update(whole, piece, self._start(index))
 
     def finished(self, whole: Array, like: Array) -> Array:
